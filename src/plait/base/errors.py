@@ -1,0 +1,33 @@
+"""The errors and the warning that users see."""
+
+from __future__ import annotations
+
+from plait.base.source import Line
+
+
+class PlaitError(Exception):
+    """The base of Plait's errors: what went wrong, the user's line, and what to do about it."""
+
+    def __init__(self, problem: str, line: Line | None = None, remedy: str | None = None) -> None:
+        super().__init__(problem, line, remedy)
+        self.problem, self.line, self.remedy = problem, line, remedy
+
+    def __str__(self) -> str:
+        parts = [self.problem, self.line and f"  {self.line.quote()}", self.remedy]
+        return "\n".join(part for part in parts if part)
+
+
+class TraceError(PlaitError):
+    """A function does something that a graph cannot express."""
+
+
+class ShapeError(PlaitError, ValueError):
+    """Shapes or dtypes do not fit together, or are not those that a program was compiled for."""
+
+
+class ScheduleError(PlaitError):
+    """A scheduling call would change what a fusion computes."""
+
+
+class FallbackWarning(UserWarning):
+    """A fused function could not be traced, and runs as plain NumPy."""

@@ -1,0 +1,1 @@
+"""The CPU back end: from the loop IR to machine code, through LLVM."""

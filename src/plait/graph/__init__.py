@@ -1,0 +1,1 @@
+"""The graph IR: values and operations, the op table, and rewrites."""

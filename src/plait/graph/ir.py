@@ -1,0 +1,131 @@
+"""The graph: pure SSA over whole arrays, whose extents may be symbolic.
+
+A node is an operation applied to earlier nodes. Promotion and weak scalars are the tracer's business:
+here every cast is a node, and only broadcasting is implicit, right-aligned, in `Map` and `Broadcast`.
+A dimension broadcasts if its extent is the integer 1, never because a symbol happens to be 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from plait.base.dtypes import DType
+from plait.base.sizes import Shape, Size
+from plait.base.source import Line
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """An aligned array in native byte order. Strides count elements, and may be zero or negative."""
+
+    strides: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A number of shape (), as the signed integer with the same bits.
+
+    Bits tell 0.0 from -0.0, and let a constant become a kernel's run-time parameter like any size.
+    """
+
+    bits: Size
+
+    @staticmethod
+    def of(value: object, dtype: DType) -> Constant:
+        return Constant(int(np.asarray(value, dtype).view(f"i{dtype.itemsize}")))
+
+    def value(self, dtype: DType) -> bool | int | float:
+        number: bool | int | float = np.asarray(self.bits, f"i{dtype.itemsize}").view(dtype).item()
+        return number
+
+
+@dataclass(frozen=True, slots=True)
+class SizeValue:
+    """A size as an int64 of shape ()."""
+
+    size: Size
+
+
+@dataclass(frozen=True, slots=True)
+class Map:
+    """A row of `ops.OPS`, element by element. The arguments have the dtypes of one of its NumPy loops."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    """The argument as the node's dtype; a copy if that is its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """A row of `reductions.REDUCTIONS` over sorted `axes`, of which there is at least one.
+
+    The node's shape keeps them as 1 or drops them all. Its dtype is the argument's, except that
+    argmin and argmax give int64: the position among the reduced elements, counted in C order.
+    """
+
+    name: str
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    """The argument, stretched to the node's shape."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape:
+    """The argument's elements, in C order, in the node's shape."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transpose:
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Element `i` of each axis is element `start + i * step` of the argument, which has the same rank."""
+
+    starts: Shape
+    steps: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    axis: int
+
+
+View: TypeAlias = Broadcast | Reshape | Transpose | Slice
+Operation: TypeAlias = Input | Constant | SizeValue | Map | Cast | Reduce | View | Concat
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: Operation
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A node's value in fresh, packed memory whose axes lie in `order`, outermost first."""
+
+    node: Node
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    """`nodes` are in the order written, inputs included. Outputs are distinct nodes, and none is an input."""
+
+    inputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
