@@ -248,7 +248,8 @@ def _modulo(a: Size, divisor: Size) -> Size:
 
 
 def cdiv(a: Size, divisor: Size) -> Size:
-    return (a + divisor - 1) // divisor
+    exact = exact_quotient(a, divisor)
+    return (a + divisor - 1) // divisor if exact is None else exact
 
 
 def minimum(a: Size, b: Size) -> Size:
