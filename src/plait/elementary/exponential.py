@@ -1,0 +1,74 @@
+"""exp, exp2 and expm1: x = n log(2) + r with |r| <= log(2) / 2, so exp(x) = 2**n exp(r)."""
+
+from __future__ import annotations
+
+import math
+
+from plait.elementary.floats import (
+    at_least,
+    at_most,
+    constants,
+    format_of,
+    nearest,
+    ordered_sum,
+    polynomial,
+    power_of_two,
+    scale,
+)
+from plait.loops.expr import Expr, fma, select
+
+LN2 = math.log(2)
+
+
+def saturate(x: Expr, octave: float = LN2) -> Expr:
+    """`x` held to where its exponential is just past overflow, or well past underflow.
+
+    A result that underflows all the way to 0 is never a denormal on the way, which some processors take
+    a hundred cycles over. So -inf and very negative inputs cost what any other does.
+    """
+    form = format_of(x)
+    return at_most(at_least(x, -1.5 * form.bias * octave), (form.bias + 3) * octave)
+
+
+def reduce(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """n, an exact head of r, and the small rest of r."""
+    n, _ = nearest(x, 1 / LN2)
+    high, low = constants("ln2", x)
+    return n, fma(n, -high, x), n * -low
+
+
+def _beyond_linear(head: Expr, rest: Expr) -> Expr:
+    """exp(head + rest) - 1 - head."""
+    r = head + rest
+    return fma(r * r, polynomial(r, constants("exp", r)), rest)
+
+
+def exp(x: Expr) -> Expr:
+    n, head, _ = reduce(saturate(x))
+    r = fma(n, -constants("ln2", x)[1], head)
+    return scale(polynomial(r, (1, 1, *constants("exp", x))), n)
+
+
+def exp2(x: Expr) -> Expr:
+    x = saturate(x, 1)
+    n, _ = nearest(x, 1)
+    return scale(polynomial(x - n, (1, *constants("exp2", x))), n)
+
+
+def exp_of_sum(high: Expr, low: Expr) -> Expr:
+    """exp(high + low), so close before its last rounding that a result which is a float comes out exact."""
+    held = saturate(high)
+    n, head, rest = reduce(held)
+    rest = rest + select(held.eq(high), low, 0)
+    linear, lost = ordered_sum(1, head)
+    return scale(linear + (lost + _beyond_linear(head, rest)), n)
+
+
+def expm1(x: Expr) -> Expr:
+    """2**n ((1 - 2**-n) + r + ...), summed so that the terms which cancel are exact."""
+    form = format_of(x)
+    negligible = form.fraction_bits + 8
+    n, head, rest = reduce(at_most(at_least(x, -negligible * LN2), (form.bias + 3) * LN2))
+    constant, lost = ordered_sum(1, -power_of_two(-at_most(n, negligible)))
+    result = scale((constant + head) + (lost + _beyond_linear(head, rest)), n)
+    return select(x.eq(0), x, result)
