@@ -1,0 +1,207 @@
+"""A finished trace: which values the graph must compute, and how a call gets from them to its results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.base.dag import postorder
+from plait.base.errors import ShapeError
+from plait.base.sizes import Poly, Shape, Symbol, evaluate, product, symbols
+from plait.base.source import Line
+from plait.graph.ir import Broadcast, Graph, Node, Output
+from plait.trace.array import Memory, Step, Traced
+from plait.trace.assumptions import Assumptions
+from plait.trace.host import SIZES, Term, replay, subterms
+from plait.trace.layout import named_order
+from plait.trace.number import Number
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+Condition: TypeAlias = Callable[[Sequence[object], Sizes], bool]
+
+_COMPUTED = Term()  # the graph's outputs
+_MOST_PIECES = 32  # views are checked for overlap in pairs
+_quietly = np.errstate(all="ignore")
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """An error that depends on the data: it is raised if the bool `failed` is true."""
+
+    failed: Node
+    problem: str
+    line: Line | None
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Terms for the checks and the leaves. It is `plain` if the leaves are just the graph's outputs."""
+
+    checks: tuple[Term, ...]
+    leaves: tuple[object, ...]
+    plain: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """`condition(sources, sizes)` says whether the trace is right for a call; None means always."""
+
+    graph: Graph
+    condition: Condition | None
+    sources: tuple[Term, ...]
+    feeds: tuple[object, ...]  # for each input of the graph, a term or a constant array
+    recipe: Recipe
+    computes_numbers: bool
+
+    def bind(self, run: Callable[..., Sequence[Any]] | None, sizes: Sizes) -> Callable[..., Sequence[Any]]:
+        """The function from the sources to the leaves, given the one from the graph's inputs to its outputs."""
+        direct = len(self.feeds) == len(self.sources) and all(map(operator.is_, self.feeds, self.sources))
+        if run is not None and direct and self.recipe.plain:
+            return run
+        checks, leaves = self.recipe.checks, self.recipe.leaves
+        terms = postorder([root for root in (*self.feeds, *leaves) if type(root) is Term], subterms)
+        given = {term: _concrete(term.args[0], sizes) for term in terms if SIZES in subterms(term)}
+        given[_COMPUTED] = Term(run, self.feeds)
+        if self.recipe.plain and run is not None:
+            inputs = replay(self.sources, self.feeds, given)
+            call = lambda *sources: run(*inputs(*sources))  # noqa: E731
+        else:
+            values = replay(self.sources, (*leaves, *checks), given)
+            call = (lambda *sources: values(*sources)[: len(leaves)]) if checks else values
+        return _quietly(call) if self.computes_numbers else call
+
+
+def _concrete(how: Any, sizes: Sizes) -> Any:
+    match how:
+        case Poly():
+            return evaluate(how, sizes)
+        case tuple():
+            return tuple(_concrete(part, sizes) for part in how)
+        case slice():
+            return slice(*_concrete((how.start, how.stop, how.step), sizes))
+    return how
+
+
+def _raise_if(failed: Any, problem: str, line: Line | None) -> None:
+    if failed:
+        raise ShapeError(problem, line)
+
+
+class Results:
+    """Chooses the graph's outputs, such that the leaves share memory wherever NumPy's would."""
+
+    def __init__(self, leaves: Sequence[object], checks: Sequence[Check]) -> None:
+        self.outputs: list[Output] = []
+        self._fresh: list[Term] = []
+        self._made: dict[Memory | Step, Term] = {}
+        arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Traced)}
+        sharing: dict[Memory, list[Step | None]] = defaultdict(list)
+        for array in arrays.values():
+            if array.memory is not None and array.memory.source is None:
+                sharing[array.memory].append(array.step)
+        self._pieces = {piece for memory, steps in sharing.items() for piece in _pieces(memory, steps)}
+        terms = {key: self._term(array) for key, array in arrays.items()}
+        results = tuple(
+            leaf.term if isinstance(leaf, Number) else terms.get(id(leaf), leaf) for leaf in leaves
+        )
+        raises = tuple(Term(_raise_if, (self._output(c.failed, ()), c.problem, c.line)) for c in checks)
+        plain = len(results) == len(self._fresh) and all(map(operator.is_, results, self._fresh))
+        self.recipe = Recipe(raises, results, plain)
+
+    def _output(self, node: Node, strides: Shape) -> Term:
+        self._fresh.append(Term(operator.getitem, (_COMPUTED, len(self.outputs))))
+        self.outputs.append(Output(node, named_order("K", (node.shape, strides))))
+        return self._fresh[-1]
+
+    def _term(self, array: Traced) -> Term:
+        if (memory := array.memory) is None:
+            term = self._output(array.node, array.element_strides)
+            return Term(operator.getitem, (term, ())) if array.scalar else term
+        pending, step = [], array.step
+        while step is not None and step not in self._made and step not in self._pieces:
+            pending.append(step)
+            step = step.parent
+        if (base := step or memory) not in self._made:
+            self._made[base] = memory.source or self._output(base.node, base.strides)
+        term = self._made[base]
+        for step in reversed(pending):
+            term = self._made[step] = Term(step.take, (term, Term(_concrete, (step.how, SIZES))))
+        return term
+
+
+def _pieces(memory: Memory, returned: Sequence[Step | None]) -> list[Step]:
+    """Slices of a temporary that can be computed in its stead, because nobody could tell."""
+    pieces: dict[Step, None] = {}
+    for step in returned:
+        piece = None
+        while step is not None:
+            if isinstance(step.node.op, Broadcast):
+                piece = None  # its elements share memory, which those of a computed array do not
+            elif piece is None and product(step.node.shape) != product((step.parent or memory).node.shape):
+                piece = step
+            step = step.parent
+        if piece is None:
+            return []
+        pieces[piece] = None
+    if len(pieces) > _MOST_PIECES or any(_overlap(a, b) for a, b in itertools.combinations(pieces, 2)):
+        return []
+    return list(pieces)
+
+
+def _overlap(*steps: Step) -> bool:
+    if any(symbols(step.offset, *step.strides, *step.node.shape) for step in steps):
+        return True
+    # NumPy looks only at the addresses of these arrays.
+    origin = np.empty(1, np.uint8).ctypes.data
+    a, b = (np.asarray(_Addresses(origin, step)) for step in steps)
+    try:
+        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Addresses:
+    def __init__(self, origin: int, step: Step) -> None:
+        data = (origin + (1 << 60) + evaluate(step.offset, {}), True)
+        self.__array_interface__ = {"shape": step.node.shape, "strides": step.strides, "typestr": "|u1"}
+        self.__array_interface__ |= {"data": data, "version": 3}  # type: ignore[dict-item]
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equality that tells 0.0 from -0.0, and lets NaN match NaN."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, complex | np.complexfloating):
+        return _same(a.real, b.real) and _same(a.imag, b.imag)
+    if a == b:
+        return bool(a != 0 or math.copysign(1, a) == math.copysign(1, b))
+    return bool(a != a and b != b)
+
+
+def condition(
+    sources: Sequence[Term], guards: Sequence[tuple[Term, object]], assume: Assumptions
+) -> Condition | None:
+    if not guards:
+        return (lambda _, sizes: assume.hold(sizes)) if assume.facts else None
+    outcomes = replay((SIZES, *sources), [term for term, _ in guards], {})
+    expected = [value for _, value in guards]
+
+    @_quietly
+    def holds(values: Sequence[object], sizes: Sizes) -> bool:
+        if assume.facts and not assume.hold(sizes):
+            return False
+        try:
+            return all(map(_same, outcomes(sizes, *values), expected))
+        except (ArithmeticError, ValueError, TypeError):
+            return False  # tracing again raises it where the function can catch it
+
+    return holds

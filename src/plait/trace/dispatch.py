@@ -1,0 +1,101 @@
+"""The road from a NumPy call to the rule that records it, and the errors met on the way."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from plait.base.errors import PlaitError, ShapeError, TraceError
+from plait.base.source import user_line
+
+if TYPE_CHECKING:
+    from plait.trace.tracer import Tracer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+RULES: dict[object, Callable[..., Any]] = {}
+"""For a NumPy function or method, what records it. A rule takes the tracer and then NumPy's arguments."""
+
+OUTSIDE = "Do that outside the fused function, and pass the result in."
+NO_MUTATION = "Compute a new array instead, as in y = y + 1 or y = np.where(mask, value, y)."
+
+
+class _Thread(threading.local):
+    tracer: Tracer | None = None
+
+
+thread = _Thread()
+
+
+def current() -> Tracer | None:
+    """The tracer that is recording on this thread."""
+    return thread.tracer
+
+
+def rule(*functions: object) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        RULES.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def refuse(problem: str, remedy: str = OUTSIDE, owner: Tracer | None = None) -> TraceError:
+    """The error to raise. Tracers remember it, because the function may catch it and carry on."""
+    error = TraceError(problem, user_line(), remedy)
+    for tracer in (thread.tracer, owner):
+        if tracer is not None and tracer.recording and tracer.refusal is None:
+            tracer.refusal = error
+    return error
+
+
+def check_owner(owner: Tracer) -> None:
+    """Refuse a value of any trace but this thread's."""
+    if owner is thread.tracer:
+        return
+    if owner.recording:
+        problem = "a traced value is used on another thread, or in another trace, than the one that made it"
+        raise refuse(problem, "Pass it as an argument, and start threads outside the fused function.", owner)
+    raise refuse(
+        "a traced value is used after its trace has ended",
+        "Return it from the fused function instead of storing it.",
+    )
+
+
+def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Apply a rule. The nodes that it makes, and the mistakes that it finds, get the user's line."""
+    check_owner(tracer)
+    line = tracer.line = user_line()
+    try:
+        return implementation(tracer, *args, **kwargs)
+    except PlaitError:
+        raise
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        if type(error) is ValueError:
+            raise ShapeError(str(error).rstrip(), line) from None
+        if line is not None and (note := f"  {line.quote()}") not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
+
+
+def no_out(out: object) -> None:
+    if out is not None:
+        raise refuse("`out=`, like `+=` on an array that is not traced, writes into an array", NO_MUTATION)
+
+
+def unfused(name: str) -> TraceError:
+    return refuse(f"{name} has no fused form", _REMEDIES.get(name.rpartition(".")[2], OUTSIDE))
+
+
+_REMEDIES = {
+    **dict.fromkeys(
+        ("matmul", "dot", "vdot", "vecdot", "inner", "outer", "einsum", "tensordot"),
+        "Multiply matrices outside the fused function, or write a small product as (a * b).sum(axis).",
+    ),
+    **dict.fromkeys(
+        ("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"),
+        "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`.",
+    ),
+    **dict.fromkeys(("copyto", "put", "putmask", "place", "fill", "fill_diagonal", "at"), NO_MUTATION),
+}

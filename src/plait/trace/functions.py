@@ -1,0 +1,245 @@
+"""Casts, copies, and the NumPy functions that are short formulas over other rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.base.dtypes import BOOL, F64
+from plait.base.sizes import dense_strides
+from plait.trace import layout
+from plait.trace.array import Traced
+from plait.trace.dispatch import RULES, no_out, refuse, rule, unfused
+from plait.trace.elementwise import CLIP, example, fill, map_ufunc, order_letter, where
+from plait.trace.number import Number, classify, pinned
+from plait.trace.views import as_shape, broadcast_to
+
+if TYPE_CHECKING:
+    from plait.trace.tracer import Tracer
+
+_UNSET: Any = object()
+
+
+def _copied(array: Traced, dtype: Any, order: str) -> Traced:
+    strides = dense_strides(array.extents, layout.named_order(order, array.layout))
+    return Traced(array.tracer, array.tracer.cast(array.node, dtype), strides, array.scalar)
+
+
+@rule(np.astype, "ndarray.astype")
+def astype(
+    tracer: Tracer,
+    array: Traced,
+    dtype: Any,
+    order: Any = "K",
+    casting: Any = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+    *,
+    device: Any = None,
+) -> Traced:
+    if casting == "same_value":
+        raise unfused('casting="same_value"')
+    dtype = tracer.supported(array.dummy().astype(dtype, order, casting).dtype)
+    order = order_letter(order, "K")
+    laid_out = order == "K" or any(layout.is_packed(array.layout, o) for o in order.replace("A", "CF"))
+    return array if not copy and dtype == array.dtype and laid_out else _copied(array, dtype, order)
+
+
+@rule("ndarray.copy")
+def copy_method(tracer: Tracer, array: Traced, order: Any = "C") -> Traced:
+    return _copied(array, array.dtype, order_letter(order, "C"))
+
+
+@rule(np.copy)
+def copy(tracer: Tracer, a: Traced, order: Any = "K", subok: bool = False) -> Traced:
+    result = _copied(a, a.dtype, order_letter(order, "K"))
+    result.scalar = False
+    return result
+
+
+@rule(np.full_like)
+def full_like(
+    tracer: Tracer,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Traced:
+    array, value = tracer.lift(a), tracer.operand(fill_value)
+    dtype = tracer.supported(array.dtype if dtype is None else np.dtype(dtype))
+    shape = array.extents if shape is None else as_shape(shape)
+    if not all(tracer.assume.at_most(0, extent) for extent in shape):
+        raise ValueError("negative dimensions are not allowed")
+    if isinstance(value, Traced):
+        while value.ndim > len(shape) and value.extents[0] == 1:
+            value = value[0]
+        value = broadcast_to(tracer, value, [tracer.extent(extent) for extent in shape])
+    axes = layout.named_order(order := order_letter(order, "K"), array.layout)
+    if len(shape) != array.ndim:
+        fortran = order == "F" or (order == "A" and layout.is_fortran(array.layout))
+        axes = tuple(range(len(shape)))[:: -1 if fortran else 1]
+    return Traced(tracer, fill(tracer, tracer.node(value, dtype), shape), dense_strides(shape, axes))
+
+
+def _filled_with(value: int, tracer: Tracer, a: Any, *args: Any, **options: Any) -> Traced:
+    return full_like(tracer, a, value, *args, **options)
+
+
+rule(np.zeros_like, np.empty_like)(partial(_filled_with, 0))
+rule(np.ones_like)(partial(_filled_with, 1))
+
+
+@rule(np.real, "ndarray.real", "ndarray.conj", "ndarray.conjugate")
+def real(tracer: Tracer, val: Traced) -> Traced:
+    return val
+
+
+@rule(np.conjugate)
+def conjugate(tracer: Tracer, x: Traced, **options: Any) -> Traced:
+    dtype = np.conjugate(x.dummy(), **options).dtype
+    return map_ufunc(tracer, np.positive, x, **options | {"dtype": dtype})
+
+
+@rule(np.imag, "ndarray.imag")
+def imag(tracer: Tracer, val: Traced) -> Traced:
+    zeros = full_like(tracer, val, 0, order="A")
+    if val.scalar:
+        return Traced(tracer, zeros.node, (), scalar=True)
+    return broadcast_to(tracer, zeros, val.shape)  # read-only, as NumPy's is
+
+
+@rule("ndarray.clip")
+def clip_method(
+    tracer: Tracer, a: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any
+) -> Traced:
+    no_out(out)
+    array = tracer.lift(a)
+    if array.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
+        limits = np.iinfo(array.dtype)
+        if _is_int(min) and classify(lambda bound: bound <= limits.min, min):
+            min = None
+        if _is_int(max) and classify(lambda bound: bound >= limits.max, max):
+            max = None
+    bounds = [bound for bound in (min, max) if bound is not None]
+    ufunc = (np.positive, np.minimum if min is None else np.maximum, CLIP)[len(bounds)]
+    return map_ufunc(tracer, ufunc, array, *bounds, **options)
+
+
+def _is_int(value: Any) -> bool:
+    return type(value.example if isinstance(value, Number) else value) is int
+
+
+@rule(np.clip)
+def clip(
+    tracer: Tracer, a: Any, a_min: Any = _UNSET, a_max: Any = _UNSET, out: Any = None, **options: Any
+) -> Traced:
+    if a_min is _UNSET and a_max is _UNSET:
+        return clip_method(tracer, a, out=out, **options)
+    if a_min is _UNSET or a_max is _UNSET:
+        raise TypeError("clip() takes both of a_min and a_max, or neither")
+    if "min" in options or "max" in options:
+        raise ValueError("clip() takes a_min and a_max, or min and max, but not both pairs")
+    return clip_method(tracer, a, a_min, a_max, out, **options)
+
+
+def _power_of_ten(exponent: int) -> float:
+    """By repeated multiplication, which beyond 1e22 is not the nearest float, but is NumPy's."""
+    return math.prod([10.0] * min(exponent, 309))
+
+
+@rule(np.round, np.around, "ndarray.round")
+def round_(tracer: Tracer, a: Any, decimals: Any = 0, out: Any = None) -> Traced:
+    no_out(out)
+    array, decimals = tracer.lift(a), pinned(decimals)
+    with np.errstate(all="ignore"):
+        dtype = (probe := (dummy := array.dummy()).round(decimals)).dtype
+    integers = array.dtype.kind in "iu"
+    if integers and decimals >= 0:
+        return array if probe is dummy else _copied(array, dtype, "K")
+    if decimals == 0:
+        return map_ufunc(tracer, np.rint, array)
+    there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
+    scale, working = _power_of_ten(abs(int(decimals))), F64 if integers else dtype
+    result = map_ufunc(tracer, there, array, scale).astype(working)
+    result = map_ufunc(tracer, back, map_ufunc(tracer, np.rint, result), scale)
+    result = _copied(result, dtype, "F" if layout.is_fortran(array.layout) else "C")
+    result.scalar = not result.ndim and isinstance(probe, np.generic)
+    return result
+
+
+@rule(np.fix)
+def fix(tracer: Tracer, x: Any, out: Any = None) -> Traced:
+    no_out(out)
+    return map_ufunc(tracer, np.trunc, x)
+
+
+@rule(np.isclose)
+def isclose(
+    tracer: Tracer, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False
+) -> Any:
+    x: Any
+    y: Any
+    x, y, rtol, atol = map(tracer.operand, (a, b, rtol, atol))
+    y = y * 1.0 if not hasattr(y, "dtype") else y.astype(np.result_type(y.dtype, 1.0))
+    close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+    return (close | np.isnan(x) & np.isnan(y) if equal_nan else close)[()]
+
+
+@rule(np.nan_to_num)
+def nan_to_num(
+    tracer: Tracer, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if not copy:
+        raise refuse("np.nan_to_num(copy=False) changes an array in place", "Leave out copy=False.")
+    result = array = tracer.lift(x)
+    if array.dtype.kind == "f":
+        top = np.finfo(array.dtype).max
+        for mask, value, default in (
+            (np.isnan(x), nan, 0.0),
+            (array == np.inf, posinf, top),
+            (array == -np.inf, neginf, -top),
+        ):
+            result = where(
+                tracer, mask, full_like(tracer, array, default if value is None else value), result
+            )
+    return Traced(tracer, result.node, _copied(array, array.dtype, "K").element_strides, not array.ndim)
+
+
+@rule(np.diff)
+def diff(tracer: Tracer, a: Any, n: Any = 1, axis: Any = -1, **edges: Any) -> Any:
+    if edges:
+        raise refuse("np.diff with `prepend` or `append` has no fused form", "Use np.concatenate first.")
+    array: Any = tracer.lift(a)
+    np.diff(array.dummy(), n, axis)
+    for _ in range(n):
+        before = (slice(None),) * (axis % array.ndim)
+        later, earlier = array[(*before, slice(1, None))], array[(*before, slice(-1))]
+        array = later != earlier if array.dtype == BOOL else later - earlier
+    return array
+
+
+def _about_dtypes(function: Callable[..., Any], tracer: Tracer, *args: Any, **options: Any) -> Any:
+    return function(*[example(x) if isinstance(x, Traced | Number) else x for x in args], **options)
+
+
+def _numpys_own(function: Any, tracer: Tracer, *args: Any, **options: Any) -> Any:
+    return function.__wrapped__(*args, **options)
+
+
+for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+    RULES[_function] = partial(_about_dtypes, _function)
+
+# NumPy writes these in Python, with attributes, methods and ufuncs that a traced array has.
+for _function in (
+    *(np.shape, np.ndim, np.size, np.moveaxis, np.rollaxis, np.flip, np.isposinf, np.isneginf),
+    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack),
+):
+    RULES[_function] = partial(_numpys_own, _function)

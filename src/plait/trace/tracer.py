@@ -1,0 +1,211 @@
+"""The tracer: it makes the stand-ins, holds the nodes that the rules record, and ends with a `Trace`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.base.dtypes import SHORT_NAMES, DType
+from plait.base.errors import TraceError
+from plait.base.sizes import Shape, Size, dense_strides
+from plait.base.source import Line, user_line
+from plait.graph import ir
+from plait.graph.ir import Graph, Node
+from plait.graph.rewrites import simplify
+from plait.trace import elementwise, functions, joins, reductions, views  # noqa: F401 (they register rules)
+from plait.trace.array import Memory, Traced
+from plait.trace.assumptions import Assumptions
+from plait.trace.binding import Check, Results, Trace, condition
+from plait.trace.dispatch import check_owner, refuse, thread
+from plait.trace.host import Term
+from plait.trace.number import Number, compute, of_size
+
+Operand: TypeAlias = Traced | Number | np.generic | int | float
+"""Scalars stay as they are until an operation has chosen a dtype for them."""
+
+
+def is_traced(value: object) -> bool:
+    return type(value) in (Traced, Number)
+
+
+def _convert(value: Any, dtype: DType) -> Any:
+    """A scalar as a 0-d array. A Python int must fit, while a NumPy scalar is cast."""
+    return np.asarray(value).astype(dtype) if isinstance(value, np.generic) else np.asarray(value, dtype)
+
+
+class Tracer:
+    """Records one call of a function, as a context manager.
+
+    `on_constant` sees each real ndarray that meets a traced value. It may return a traced array to use in
+    its place, or raise. Otherwise the array's present contents become part of the trace.
+    """
+
+    def __init__(self, on_constant: Callable[[Any], object] | None = None) -> None:
+        self.on_constant = on_constant
+        self.recording = False
+        self.refusal: TraceError | None = None
+        self.line: Line | None = None
+        self.assume = Assumptions()
+        self.guards: list[tuple[Term, object]] = []  # terms, and the values that the trace relies on
+        self.checks: list[Check] = []
+        self._outer: Tracer | None = None
+        self._nodes: list[Node] = []
+        self._sources: list[Term] = []
+        self._feeds: dict[Node, object] = {}  # for each input, a term or a constant array
+        self._scalars: dict[tuple[Term, DType, object], Node] = {}
+        self._constants: dict[int, tuple[Any, Any, Node]] = {}
+
+    def __enter__(self) -> Tracer:
+        self._outer, thread.tracer, self.recording = thread.tracer, self, True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.tracer, self._outer, self.recording = self._outer, None, False
+
+    def array(self, shape: Iterable[Size], dtype: Any, strides: Iterable[Size] | None = None) -> Traced:
+        """The stand-in for the next source, an ndarray. Strides count elements; the default is C order."""
+        shape = tuple(shape)
+        strides = dense_strides(shape) if strides is None else tuple(strides)
+        self.line = user_line()
+        source = Term()
+        value = Traced(self, self._input(source, shape, self.supported(np.dtype(dtype)), strides), strides)
+        value.memory = Memory(value.node, strides, source, [weakref.ref(value)])
+        self._sources.append(source)
+        return value
+
+    def number(self, example: Any) -> Number:
+        """The stand-in for the next source, a Python float or a NumPy scalar."""
+        self._sources.append(Term())
+        return Number(self, self._sources[-1], example)
+
+    def finish(self, leaves: Sequence[object]) -> Trace:
+        """The trace of a function that returned `leaves`."""
+        for leaf in leaves:
+            if isinstance(leaf, Traced | Number) and leaf.tracer is not self:
+                check_owner(leaf.tracer)
+        if self.refusal is not None:
+            raise self.refusal
+        results = Results(leaves, self.checks)
+        graph = Graph(tuple(self._feeds), tuple(self._nodes), tuple(results.outputs))
+        if self.assume.replaced:
+            graph = _resolve(graph, self.assume)
+        sources = tuple(self._sources)
+        holds = condition(sources, self.guards, self.assume)
+        numbers = bool(self._scalars) or any(isinstance(leaf, Number) for leaf in leaves)
+        return Trace(simplify(graph), holds, sources, tuple(self._feeds.values()), results.recipe, numbers)
+
+    # The rest is for the rules.
+
+    def emit(self, op: ir.Operation, args: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
+        node = Node(op, args, shape, dtype, self.line)
+        self._nodes.append(node)
+        return node
+
+    def extent(self, size: Size) -> int | Number:
+        return of_size(self, size)
+
+    def fuses(self, ufunc: np.ufunc, inputs: Sequence[object], options: Mapping[str, object]) -> bool:
+        """Whether a call on numbers and real arrays can join the graph, so that it needs no value."""
+        arrays = [value for value in inputs if not isinstance(value, Number)]
+        plain = all(type(value) is np.ndarray and value.dtype in SHORT_NAMES for value in arrays)
+        return plain and not options and elementwise.row_name(ufunc) is not None
+
+    def supported(self, dtype: DType) -> DType:
+        if dtype not in SHORT_NAMES:
+            raise refuse(
+                f"values of dtype {dtype} have no fused form",
+                "Fused code computes with bool, integers, float16, bfloat16, float32 and float64.",
+            )
+        return dtype
+
+    def operand(self, value: Any) -> Operand:
+        """What a rule can compute with, from anything that NumPy takes for an array."""
+        kind = type(value)
+        if kind is Traced or kind is Number:
+            check_owner(value.tracer)
+            if kind is Number and type(value.example) not in (int, float):
+                self.supported(np.asarray(value.example).dtype)
+        elif isinstance(value, np.generic):
+            self.supported(value.dtype)
+        elif kind is np.ndarray:
+            replacement = None if self.on_constant is None else self.on_constant(value)
+            return self.operand(replacement) if is_traced(replacement) else self._constant(value)
+        elif kind is not int and kind is not float:
+            if not isinstance(value, int | float | complex | list | tuple | range):
+                raise refuse(
+                    f"an operand of type {kind.__name__} has no fused form",
+                    "Pass plain NumPy arrays and numbers.",
+                )
+            array = np.asarray(value)
+            return self._constant(array) if array.ndim else self.operand(array[()])
+        operand: Operand = value
+        return operand
+
+    def lift(self, value: Any) -> Traced:
+        """`value` as a traced value, with the dtype that np.asarray would give it."""
+        if isinstance(operand := self.operand(value), Traced):
+            return operand
+        dtype = np.asarray(operand.example if isinstance(operand, Number) else operand).dtype
+        return Traced(self, self.node(operand, self.supported(dtype)), (), scalar=True)
+
+    def node(self, operand: Operand, dtype: DType, convert: Callable[..., Any] = _convert) -> Node:
+        """An operand as `dtype`. `convert(scalar, dtype)` makes a 0-d array, now or at each call."""
+        if isinstance(operand, Traced):
+            return self.cast(operand.node, dtype)
+        if not isinstance(operand, Number):
+            with np.errstate(all="ignore"):
+                return self.emit(ir.Constant.of(convert(operand, dtype), dtype), (), (), dtype)
+        if (key := (operand.term, dtype, convert)) not in self._scalars:
+            term = Term(convert, (operand.term, dtype))
+            if dtype.kind in "iu" and not isinstance(operand.example, np.generic):
+                if not operand.symbolic:
+                    compute(convert, operand, dtype)
+                self.guards.append((Term(type, (term,)), np.ndarray))  # it raises for values that do not fit
+            self._scalars[key] = self._input(term, (), dtype, ())
+        return self._scalars[key]
+
+    def cast(self, node: Node, dtype: DType) -> Node:
+        return node if node.dtype == dtype else self.emit(ir.Cast(), (node,), node.shape, dtype)
+
+    def _input(self, feed: object, shape: Shape, dtype: DType, strides: Shape) -> Node:
+        node = self.emit(ir.Input(strides), (), shape, dtype)
+        self._feeds[node] = feed
+        return node
+
+    def _constant(self, array: Any) -> Traced:
+        dtype = self.supported(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+        if array.ndim == 0:
+            node = self.node(array[()], dtype)
+        else:
+            distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+            copy = np.broadcast_to(distinct.astype(dtype), array.shape)
+            # The function may change its array between two uses, so identity alone does not tell.
+            contents = (array.shape, array.strides, array.dtype, distinct.tobytes())
+            if id(array) not in self._constants or self._constants[id(array)][1] != contents:
+                strides = tuple(stride // dtype.itemsize for stride in copy.strides)
+                self._constants[id(array)] = (array, contents, self._input(copy, array.shape, dtype, strides))
+            node = self._constants[id(array)][2]
+        value = Traced(self, node, tuple(stride // dtype.itemsize for stride in array.strides))
+        value.writeable = False  # a write would not reach the real array
+        return value
+
+
+def _resolve(graph: Graph, assume: Assumptions) -> Graph:
+    """The graph with one symbol for extents that were assumed equal."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        match op := node.op:
+            case ir.Input(strides):
+                op = ir.Input(assume.resolve_all(strides))
+            case ir.SizeValue(size):
+                op = ir.SizeValue(assume.resolve(size))
+            case ir.Slice(starts, steps):
+                op = ir.Slice(assume.resolve_all(starts), assume.resolve_all(steps))
+        args = tuple(new[arg] for arg in node.args)
+        new[node] = Node(op, args, assume.resolve_all(node.shape), node.dtype, node.line)
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
+    return Graph(tuple(new[node] for node in graph.inputs), tuple(new.values()), outputs)
