@@ -1,0 +1,70 @@
+"""Memory for outputs and temporaries: the pool's limits, and which temporaries share their bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterable, Mapping, Sequence
+
+from plait.cpu.jit import Loaded
+from plait.runtime import native
+
+ALIGNMENT = 64
+
+CONSTANTS = {
+    # Smaller outputs come from NumPy's own allocator, and smaller scratch from the stack.
+    "POOLED_BYTES": 16 << 10,
+    "IDLE_BYTES": 256 << 20,
+    "IDLE_BLOCKS": 64,
+    "STAGGERED_BYTES": 128 << 10,
+    "HUGE_BYTES": 4 << 20,
+    "HUGE_PAGE_BYTES": 2 << 20,
+    "HUGE_PAGE_ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
+    "IMPOSSIBLE_BYTES": 1 << 60,
+}
+EXPORTS = ("pool_malloc", "pool_calloc", "pool_realloc", "pool_free")
+
+_capsule = native.immortal(ctypes.py_object())
+IMPORTS = {"handler_capsule": ctypes.addressof(_capsule)}
+
+
+class _Handler(ctypes.Structure):
+    """NumPy's `PyDataMem_Handler`, version 1."""
+
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        *[(name, ctypes.c_void_p) for name in ("context", *EXPORTS)],
+    )
+
+
+def connect(code: Loaded) -> None:
+    """Wrap the functions of memory.ll in the capsule that NumPy takes."""
+    handler = native.immortal(_Handler(b"plait", 1, None, *map(code.address, EXPORTS)))
+    new = native.c_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+    _capsule.value = new(ctypes.addressof(handler), native.immortal(b"mem_handler"), None)
+
+
+def pack(sizes: Mapping[int, int], steps: Sequence[Iterable[int]]) -> tuple[dict[int, int], int]:
+    """An aligned offset for each temporary in one block, and the length of that block.
+
+    `sizes` has the bytes of the temporaries, and `steps` what each launch uses. A temporary holds its
+    bytes from its first use to its last, and takes the lowest gap that is wide enough.
+    """
+    last_use = {slot: step for step, slots in enumerate(steps) for slot in slots if slot in sizes}
+    offsets: dict[int, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end and slot, in the order of their starts
+    length = 0
+    for step, slots in enumerate(steps):
+        for slot in slots:
+            if slot in sizes and slot not in offsets:
+                size = -(-sizes[slot] // ALIGNMENT) * ALIGNMENT
+                start = place = 0
+                while place < len(live) and live[place][0] < start + size:
+                    start = live[place][1]
+                    place += 1
+                live.insert(place, (start, start + size, slot))
+                offsets[slot] = start
+                length = max(length, start + size)
+        live = [span for span in live if last_use[span[2]] > step]
+    return offsets, length
