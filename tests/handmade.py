@@ -48,8 +48,10 @@ entry:
   %extra.at = getelementptr i64, ptr %sizes, i64 3
   br label %loop
 loop:
-  %i = phi i64 [ %begin, %entry ], [ %next, %loop ]
+  %i = phi i64 [ %begin, %entry ], [ %next, %step ]
   BODY
+  br label %step
+step:
   %next = add i64 %i, 1
   %more = icmp slt i64 %next, %end
   br i1 %more, label %loop, label %done
@@ -81,6 +83,13 @@ TALLY = f"""{_TWO_BUFFERS}
   %workers = load i64, ptr %workers.at
   %margin = sub i64 %workers, %worker
   store i64 %margin, ptr %to"""
+# Adds the length of each range to the input, without walking it.
+MEASURE = """
+  %total = load ptr, ptr %buffers
+  %length = sub i64 %end, %begin
+  atomicrmw add ptr %total, i64 %length monotonic
+  ret void
+unreached:"""
 CALL_BACK = """
   %function = load ptr, ptr %extra.at
   call void %function(ptr %context, i64 %i, i64 %worker)"""

@@ -116,6 +116,8 @@ def write(key: str, data: bytes) -> None:
                 # No fsync: an entry torn by a power cut fails its checksum.
                 with open(draft, "xb", opener=opener) as file:
                     file.write(_checksum(key, data) + data)
+                with contextlib.suppress(OSError):
+                    os.rmdir(key, dir_fd=inside)  # the one kind of damage that a rename cannot replace
                 os.replace(draft, key, src_dir_fd=inside, dst_dir_fd=inside)
             except BaseException:
                 with contextlib.suppress(OSError):

@@ -120,6 +120,7 @@ done:
   ret void
 }
 
+; The last seat first, so that a worker who sees its ticket finds its children's already there.
 define internal void @deal(i64 %grains, i64 %threads) #0 {
 entry:
   %old.ticket = load i64, ptr @ticket
@@ -129,11 +130,11 @@ entry:
   br label %loop
 
 loop:
-  %i = phi i64 [ 0, %entry ], [ %next, %loop ]
-  %begin = phi i64 [ 0, %entry ], [ %end, %loop ]
-  %next = add i64 %i, 1
-  %scaled = mul i64 %grains, %next
-  %end = udiv i64 %scaled, %threads
+  %left = phi i64 [ %threads, %entry ], [ %i, %loop ]
+  %end = phi i64 [ %grains, %entry ], [ %begin, %loop ]
+  %i = sub i64 %left, 1
+  %scaled = mul i64 %grains, %i
+  %begin = udiv i64 %scaled, %threads
   %high = shl i64 %end, 24
   %bounds = or i64 %high, %begin
   %range = or i64 %tag, %bounds
@@ -141,7 +142,7 @@ loop:
   %ticket.at = getelementptr %Seat, ptr @seats, i64 %i, i32 1
   store atomic i64 %range, ptr %range.at release, align 8
   store atomic i64 %ticket, ptr %ticket.at release, align 8
-  %all = icmp eq i64 %next, %threads
+  %all = icmp eq i64 %i, 0
   br i1 %all, label %done, label %loop
 
 done:
