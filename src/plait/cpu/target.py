@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import llvmlite.binding as llvm
 
 
 @dataclass(frozen=True)
 class Target:
+    """`triple`, `cpu` and `features` are LLVM's. `features` names every extension that `has` is asked about.
+
+    `registers` counts the vector registers, each of `vector_bytes`.
+    """
+
     name: str
     triple: str
     cpu: str
@@ -14,6 +23,48 @@ class Target:
     vector_bytes: int
     registers: int
 
+    @cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+SSE4 = Target("sse4", _X86, "x86-64-v2", "+sse4.2", 16, 16)
+AVX2 = Target("avx2", _X86, "x86-64-v3", ",".join(f"+{name}" for name in _AVX2), 32, 16)
+AVX512 = Target("avx512", _X86, "x86-64-v4", ",".join(f"+{name}" for name in _AVX512), 64, 32)
+NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32)
+TARGETS: dict[str, Target] = {target.name: target for target in (SSE4, AVX2, AVX512, NEON)}
+
 
 def host_target() -> Target:
-    raise NotImplementedError
+    """This machine. Tests set PLAIT_VECTOR_BYTES to force a vector width, and the code still runs here."""
+    forced = os.environ.get("PLAIT_VECTOR_BYTES")
+    if forced and forced not in ("16", "32", "64"):
+        raise ValueError(f"PLAIT_VECTOR_BYTES must be 16, 32 or 64, not {forced!r}")
+    return _host(int(forced) if forced else None)
+
+
+@cache
+def _host(vector_bytes: int | None) -> Target:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    host = Target("neon", triple, llvm.get_host_cpu_name(), features.flatten() or "+neon", 16, 32)
+    if host.is_x86:
+        level = AVX512 if all(map(host.has, _AVX512)) else AVX2 if all(map(host.has, _AVX2)) else SSE4
+        if vector_bytes and vector_bytes < level.vector_bytes:
+            return replace(AVX2 if vector_bytes == 32 else SSE4, triple=triple)
+        # Turning a feature off turns off all that build on it, such as a partial AVX-512.
+        surplus = {AVX512: "", AVX2: ",-avx512f", SSE4: ",-avx2,-avx512f"}[level]
+        named = [f for f in host.features.split(",") if level is AVX512 or "avx512" not in f]
+        named = [f for f in named if level is not SSE4 or f != "+avx2"]
+        host = replace(level, triple=triple, cpu=host.cpu, features=",".join(named) + surplus)
+    return replace(host, vector_bytes=vector_bytes or host.vector_bytes)

@@ -1,0 +1,73 @@
+"""Where a kernel's scratch buffers live: on the stack, or in the workspace that the caller passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from plait.base.sizes import Size, cdiv, maximum
+from plait.loops.expr import Buffer
+from plait.loops.ir import Allocate, Block, For, If, Statement, walk
+
+_LINE = 64
+_STACK_BUFFER_BYTES = 16 << 10
+_STACK_BYTES = 64 << 10
+_WORKER_GAP = 4096  # hardware prefetchers run on to the end of a page, and would take a neighbour's lines
+
+Scratch: TypeAlias = tuple[Buffer, bool]
+"""A buffer, and whether it is allocated inside a block loop, which gives each worker a copy."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The workspace holds `shared_bytes`, and then `worker_bytes` for each worker.
+
+    `offsets` count from the start of either part. `stack` has the size in bytes of every other buffer.
+    """
+
+    stack: dict[Scratch, int]
+    offsets: dict[Scratch, Size]
+    shared_bytes: Size
+    worker_bytes: Size
+
+
+def is_block_loop(statement: Statement) -> bool:
+    return isinstance(statement, For) and statement.kind.startswith("block")
+
+
+def plan_storage(body: Block) -> Storage:
+    sizes: dict[Scratch, Size] = {}
+    seen_by_workers = set()
+    for allocate, inside in _allocations(body, False):
+        buffer = allocate.buffer
+        assert buffer.size is not None
+        sizes[buffer, inside] = maximum(buffer.size, 0) * buffer.dtype.itemsize
+        if not inside and any(map(is_block_loop, walk(allocate.body))):
+            seen_by_workers.add((buffer, inside))
+
+    stack: dict[Scratch, int] = {}
+    fixed = {key: size for key, size in sizes.items() if isinstance(size, int) and key not in seen_by_workers}
+    room = _STACK_BYTES
+    for key in sorted(fixed, key=lambda key: fixed[key]):  # accumulators first: they become registers
+        room -= -(-fixed[key] // _LINE) * _LINE
+        if fixed[key] <= _STACK_BUFFER_BYTES and room >= 0:
+            stack[key] = fixed[key]
+
+    offsets: dict[Scratch, Size] = {}
+    ends: list[Size] = [0, 0]
+    for key, size in sizes.items():
+        if key not in stack:
+            offsets[key] = ends[key[1]]
+            ends[key[1]] += cdiv(size, _LINE) * _LINE
+    return Storage(stack, offsets, ends[0], 0 if ends[1] == 0 else ends[1] + _WORKER_GAP)
+
+
+def _allocations(block: Block, inside: bool) -> Iterator[tuple[Allocate, bool]]:
+    for statement in block:
+        if isinstance(statement, Allocate):
+            yield statement, inside
+        if isinstance(statement, For | If | Allocate):
+            yield from _allocations(statement.body, inside or is_block_loop(statement))
+        if isinstance(statement, If):
+            yield from _allocations(statement.otherwise, inside)
