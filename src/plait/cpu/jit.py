@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from plait.cpu.target import Target
-
-T = TypeVar("T")
 
 # llvmlite takes this lock around every call. A child forked in the middle of one would inherit
 # the lock held and LLVM's state half changed, so a fork waits its turn.
@@ -20,22 +19,27 @@ _LOCK = llvm.ffi.lib._lock
 os.register_at_fork(before=_LOCK.__enter__, after_in_parent=_LOCK.__exit__, after_in_child=_LOCK.__exit__)
 
 
-def compile_object(llvm_text: str, target: Target) -> bytes:
-    return _compile(llvm_text, target, lambda machine, module: bytes(machine.emit_object(module)))
+def compile_object(llvm_text: str, target: Target, *, optimise: bool = True) -> bytes:
+    """Without `optimise` it takes about a third of the time, for code whose speed does not matter."""
+    with _module(llvm_text, target, optimise) as (machine, module):
+        return bytes(machine.emit_object(module))
 
 
 def assembly(llvm_text: str, target: Target) -> str:
-    return _compile(llvm_text, target, lambda machine, module: str(machine.emit_assembly(module)))
+    with _module(llvm_text, target, True) as (machine, module):
+        return str(machine.emit_assembly(module))
 
 
-def _compile(llvm_text: str, target: Target, finish: Callable[[Any, Any], T]) -> T:
-    machine = _machine(target.triple, target.cpu, target.features)
+@contextmanager
+def _module(llvm_text: str, target: Target, optimise: bool) -> Iterator[tuple[Any, Any]]:
+    machine = _machine(target.triple, target.cpu, target.features, optimise)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(llvm_text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        _optimise(module, machine)
-        return finish(machine, module)
+        if optimise:
+            _optimise(module, machine)
+        yield machine, module
 
 
 def _optimise(module: Any, machine: Any) -> None:
@@ -50,12 +54,12 @@ def _optimise(module: Any, machine: Any) -> None:
 
 
 @cache
-def _machine(triple: str, cpu: str, features: str) -> Any:
+def _machine(triple: str, cpu: str, features: str, optimise: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The small code model reaches constants relative to the instruction, without a register each.
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small"
+        cpu, features, opt=2 if optimise else 0, reloc="pic", codemodel="small"
     )
 
 

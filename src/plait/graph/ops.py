@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from plait.base.dtypes import DType
-from plait.loops.expr import Expr, prim, select
+from plait import elementary
+from plait.base.dtypes import BOOL, FLOATS, DType
+from plait.graph import formulas
+from plait.loops.expr import Expr, const, prim, select
 
 
 @dataclass(frozen=True)
@@ -16,28 +20,120 @@ class Op:
     """`ufunc` defines the operation, its dtype rule included; `scalar` computes one element.
 
     `cost` is roughly the number of vector instructions, which decides what is worth recomputing.
+    Half-precision operands reach `scalar` as float32, unless the row is `narrow`.
     """
 
     name: str
     ufunc: np.ufunc | None
     scalar: Callable[..., Expr]
     cost: int = 1
+    narrow: bool = False
 
+
+def _row(ufunc: np.ufunc, scalar: Callable[..., Expr], cost: int = 1, *, narrow: bool = False) -> Op:
+    return Op(ufunc.__name__, ufunc, scalar, cost, narrow)
+
+
+def _elementary(name: str) -> Callable[..., Expr]:
+    return lambda *args: elementary.function(name, args[0].dtype)(*args)
+
+
+def _floats(formula: Callable[..., Expr], others: Callable[..., Expr] = lambda a: a) -> Callable[..., Expr]:
+    """`formula` for floats, and `others` for integers and bool."""
+    return lambda *args: (formula if args[0].dtype in FLOATS else others)(*args)
+
+
+def _scaled(numerator: float, denominator: float) -> Callable[[Expr], Expr]:
+    """NumPy works the factor out in the operand's own precision."""
+    return lambda a: a * float(a.dtype.type(numerator) / a.dtype.type(denominator))
+
+
+_ELEMENTARY_COSTS = {
+    **{"exp": 14, "exp2": 12, "expm1": 20, "log": 20, "log2": 22, "log10": 22, "log1p": 26},
+    **{"sin": 24, "cos": 24, "tan": 34, "arcsin": 30, "arccos": 30, "arctan": 28, "arctan2": 40},
+    **{
+        "sinh": 32,
+        "cosh": 24,
+        "tanh": 28,
+        "arcsinh": 48,
+        "arccosh": 44,
+        "arctanh": 38,
+        "cbrt": 34,
+        "hypot": 20,
+    },
+}
 
 OPS: dict[str, Op] = {
     op.name: op
     for op in (
-        Op("add", np.add, lambda a, b: a + b),
-        Op("subtract", np.subtract, lambda a, b: a - b),
-        Op("multiply", np.multiply, lambda a, b: a * b),
-        Op("divide", np.divide, lambda a, b: a / b, 5),
-        Op("negative", np.negative, lambda a: -a),
-        Op("sqrt", np.sqrt, lambda a: prim("sqrt", a), 6),
-        Op("where", None, select),
+        # Arithmetic
+        _row(np.add, lambda a, b: a | b if a.dtype == BOOL else a + b),
+        _row(np.subtract, lambda a, b: a - b),
+        _row(np.multiply, lambda a, b: a & b if a.dtype == BOOL else a * b),
+        _row(np.divide, lambda a, b: a / b, 5),
+        _row(np.floor_divide, formulas.floor_divide, 30),
+        _row(np.remainder, formulas.remainder, 20),
+        _row(np.fmod, formulas.fmod, 15),
+        _row(np.negative, lambda a: -a),
+        _row(np.positive, lambda a: a, 0, narrow=True),
+        _row(np.conjugate, lambda a: a, 0, narrow=True),
+        _row(np.absolute, lambda a: a if a.dtype.kind in "bu" else abs(a)),
+        _row(np.fabs, abs),
+        _row(np.sign, formulas.sign, 4, narrow=True),
+        _row(np.reciprocal, formulas.reciprocal, 5),
+        _row(np.square, lambda a: a * a),
+        _row(np.sqrt, partial(prim, "sqrt"), 6),
+        _row(np.power, _floats(_elementary("power"), formulas.integer_power), 60),
+        _row(np.float_power, _elementary("power"), 60),
+        _row(np.copysign, formulas.copysign, 2, narrow=True),
+        _row(np.heaviside, formulas.heaviside, 6),
+        _row(np.nextafter, formulas.nextafter, 12, narrow=True),
+        _row(np.deg2rad, _scaled(math.pi, 180)),
+        _row(np.radians, _scaled(math.pi, 180)),
+        _row(np.rad2deg, _scaled(180, math.pi)),
+        _row(np.degrees, _scaled(180, math.pi)),
+        # Choosing
+        _row(np.maximum, partial(formulas.extreme, "max"), 3, narrow=True),
+        _row(np.minimum, partial(formulas.extreme, "min"), 3, narrow=True),
+        _row(np.fmax, partial(formulas.extreme_number, "max"), 3, narrow=True),
+        _row(np.fmin, partial(formulas.extreme_number, "min"), 3, narrow=True),
+        Op("clip", None, formulas.clip, 4),
+        Op("where", None, select, narrow=True),
+        # Comparison and logic
+        _row(np.equal, partial(formulas.compare, "eq")),
+        _row(np.not_equal, partial(formulas.compare, "ne")),
+        _row(np.less, partial(formulas.compare, "lt")),
+        _row(np.less_equal, partial(formulas.compare, "le")),
+        _row(np.greater, lambda a, b: formulas.compare("lt", b, a)),
+        _row(np.greater_equal, lambda a, b: formulas.compare("le", b, a)),
+        _row(np.logical_and, lambda a, b: a.cast(BOOL) & b.cast(BOOL)),
+        _row(np.logical_or, lambda a, b: a.cast(BOOL) | b.cast(BOOL)),
+        _row(np.logical_xor, lambda a, b: a.cast(BOOL) ^ b.cast(BOOL)),
+        _row(np.logical_not, lambda a: ~a.cast(BOOL)),
+        # Bits
+        _row(np.bitwise_and, lambda a, b: a & b),
+        _row(np.bitwise_or, lambda a, b: a | b),
+        _row(np.bitwise_xor, lambda a, b: a ^ b),
+        _row(np.invert, lambda a: ~a),
+        _row(np.left_shift, formulas.left_shift, 3),
+        _row(np.right_shift, formulas.right_shift, 3),
+        # Rounding and classes of floats
+        _row(np.floor, _floats(partial(prim, "floor"))),
+        _row(np.ceil, _floats(partial(prim, "ceil"))),
+        _row(np.trunc, _floats(partial(prim, "trunc"))),
+        _row(np.rint, _floats(partial(prim, "rint"))),
+        _row(np.isnan, lambda a: a.ne(a)),
+        _row(np.isinf, _floats(lambda a: abs(a).eq(math.inf), lambda a: const(False, BOOL)), 2),
+        _row(np.isfinite, _floats(lambda a: abs(a) < math.inf, lambda a: const(True, BOOL)), 2),
+        _row(np.signbit, formulas.signbit, narrow=True),
+        # Elementary functions
+        *[_row(getattr(np, name), _elementary(name), cost) for name, cost in _ELEMENTARY_COSTS.items()],
+        Op("erf", None, _elementary("erf"), 28),
     )
 }
 
 
 def scalar_form(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
     """One element of operation `name`, as `dtype`. Half precision computes in float32 and rounds once."""
-    return OPS[name].scalar(*args).cast(dtype)
+    op = OPS[name]
+    return op.scalar(*(args if op.narrow else map(formulas.widen, args))).cast(dtype)
