@@ -122,14 +122,14 @@ def fits() -> dict[str, Fit]:
         "arctan": odd_fit("arctan(x) = x + x**3 P(x**2)", (9, 20), one, mp.atan),
         "tanh": Fit(
             "tanh(x) = x - x**3 / P(x**2)",
-            (4, 9),
+            (4, 8),
             (zero, one),
             of_root(lambda x: x**3 / (x - mp.tanh(x))),
             of_root(lambda x: (x - mp.tanh(x)) ** 2 / (x**3 * mp.tanh(x))),
         ),
         "tanh_exp": Fit(
             "exp(2 r) = 1 + r P(r)",
-            (5, 11),
+            (5, 10),
             (-half_ln2 / 2, half_ln2 / 2),
             lambda r: mp.expm1(2 * r) / r,
             lambda r: abs(r) / mp.exp(2 * r) * mp.sech(1) ** 2 / (2 * mp.tanh(1)),
@@ -147,7 +147,7 @@ def fits() -> dict[str, Fit]:
 def erf_tail(end: int) -> Fit:
     return Fit(
         f"erf(1 + u) = 1 - P(u)**4, up to 1 + u = {end}",
-        (8, 19),
+        (9, 22),
         (mpf(0), mpf(end - 1)),
         lambda u: mp.root(mp.erfc(1 + u), 4),
         lambda u: 4 * mp.root(mp.erfc(1 + u), 4) ** 3 / mp.erf(1 + u),
@@ -180,7 +180,9 @@ def remez(rows: Sequence[Sequence[mpf]], goals: Sequence[mpf]) -> list[mpf]:
 def polynomial(fit: Fit, terms: int, digits: int) -> tuple[list[mpf], mpf]:
     """The rounded coefficients, lowest first, and their largest weighted error."""
     start, end = fit.interval
-    grid = [start + (end - start) * mp.sinpi((i + 0.5) / mpf(2 * GRID_POINTS)) ** 2 for i in range(GRID_POINTS)]
+    grid = [
+        start + (end - start) * mp.sinpi((i + 0.5) / mpf(2 * GRID_POINTS)) ** 2 for i in range(GRID_POINTS)
+    ]
     weights = [fit.weight(x) for x in grid]
     rows = [[weight * x**i for i in range(terms)] for x, weight in zip(grid, weights, strict=True)]
     goals = [weight * fit.target(x) for x, weight in zip(grid, weights, strict=True)]

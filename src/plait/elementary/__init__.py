@@ -9,15 +9,45 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from plait.base.dtypes import F32, F64, SHORT_NAMES, DType
-from plait.elementary import exponential
+from plait.elementary import (
+    error_function,
+    exponential,
+    hyperbolic,
+    inverse_trigonometric,
+    logarithm,
+    powers,
+    trigonometric,
+)
 from plait.loops.expr import Expr, Function
 
 _UNARY: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "cbrt": powers.cbrt,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "arcsin": inverse_trigonometric.arcsin,
+    "arccos": inverse_trigonometric.arccos,
+    "arctan": inverse_trigonometric.arctan,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "tanh": hyperbolic.tanh,
+    "arcsinh": hyperbolic.arcsinh,
+    "arccosh": hyperbolic.arccosh,
+    "arctanh": hyperbolic.arctanh,
+    "erf": error_function.erf,
 }
-_BINARY: dict[str, Callable[..., Expr]] = {}
+_BINARY: dict[str, Callable[..., Expr]] = {
+    "power": powers.power,
+    "hypot": powers.hypot,
+    "arctan2": inverse_trigonometric.arctan2,
+}
 
 # A Function runs its formula when it is first called, so this table costs next to nothing.
 _FUNCTIONS = {
