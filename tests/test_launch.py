@@ -2,6 +2,7 @@ import ctypes
 import gc
 import sys
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -129,10 +130,16 @@ def test_only_tiny_launches_keep_the_gil(elements, cost, held):
     assert holds.tolist() == [held] * 8
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+MACS = [
+    replace(TARGETS["neon"], triple="arm64-apple-darwin"),
+    replace(TARGETS["avx2"], triple="x86_64-apple-darwin"),
+]
+
+
+@pytest.mark.parametrize("target", [*TARGETS.values(), *MACS], ids=lambda t: f"{t.name}-{t.triple}")
 def test_the_runtime_compiles_for_every_target(target):
-    assert "PyArray_NewFromDescr" in jit.assembly(launch.source(), target)
-    assert ("ldmxcsr" if target.is_x86 else "FPCR") in jit.assembly(threads.source(target), target)
+    assert b"PyArray_NewFromDescr" in jit.compile_object(launch.source(), target, optimise=False)
+    assert b"pthread_create" in jit.compile_object(threads.source(target), target, optimise=False)
 
 
 def test_an_unexpected_array_layout_is_refused(monkeypatch):

@@ -53,7 +53,7 @@ declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umul.fix.sat.i64(i64, i64, i32)
 
 ; A METH_FASTCALL function. `self` is a tuple that starts with the address of a %Plan.
-define ptr @launch(ptr %self, ptr %arguments, i64 %given) #0 {
+define ptr @launch(ptr %self, ptr %arguments, i64 %given) {
 entry:
   %team = alloca %Team
   %address = call ptr @PyTuple_GetItem(ptr %self, i64 0)
@@ -151,7 +151,7 @@ fail:
 }
 
 ; Notes each input's data pointer, and returns how many elements they have.
-define internal i64 @read_inputs(ptr %arguments, i64 %count, ptr %bases) #0 {
+define internal i64 @read_inputs(ptr %arguments, i64 %count, ptr %bases) {
 entry:
   br label %loop
 
@@ -178,7 +178,7 @@ done:
 }
 
 ; Returns the tuple of outputs and notes their data pointers, or returns null with an exception set.
-define internal ptr @new_outputs(ptr %plan, i64 %count, ptr %bases) #0 {
+define internal ptr @new_outputs(ptr %plan, i64 %count, ptr %bases) {
 entry:
   %table.at = getelementptr %Plan, ptr %plan, i32 0, i32 2
   %table = load ptr, ptr %table.at
@@ -224,7 +224,7 @@ fail:
 }
 
 ; An array that owns its data. A large one remembers memory.ll as its allocator (NEP 49).
-define internal ptr @new_array(i64 %bytes, ptr %dtype, i64 %rank, ptr %shape, ptr %strides) #0 {
+define internal ptr @new_array(i64 %bytes, ptr %dtype, i64 %rank, ptr %shape, ptr %strides) {
 entry:
   %small = icmp ult i64 %bytes, $POOLED_BYTES
   br i1 %small, label %allocate, label %switch
@@ -256,7 +256,7 @@ fail:
   ret ptr null
 }
 
-define internal i64 @largest_workspace(ptr %plan, i64 %workers) #0 {
+define internal i64 @largest_workspace(ptr %plan, i64 %workers) {
 entry:
   %count.at = getelementptr %Plan, ptr %plan, i32 0, i32 3
   %table.at = getelementptr %Plan, ptr %plan, i32 0, i32 4
@@ -285,7 +285,7 @@ done:  ; An absurd size stays absurd, without overflowing when the temporaries a
   ret i64 %bounded
 }
 
-define internal void @call_kernels(ptr %plan, ptr %bases, ptr %workspace, ptr %team) #0 {
+define internal void @call_kernels(ptr %plan, ptr %bases, ptr %workspace, ptr %team) {
 entry:
   %count.at = getelementptr %Plan, ptr %plan, i32 0, i32 3
   %table.at = getelementptr %Plan, ptr %plan, i32 0, i32 4
@@ -340,7 +340,7 @@ done:
 }
 
 ; Team.run. It decides how many threads a loop is worth; @share deals the iterations out to them.
-define internal void @run(ptr %team, ptr %task, ptr %context, i64 %count, i64 %cost) #0 {
+define internal void @run(ptr %team, ptr %task, ptr %context, i64 %count, i64 %cost) {
 entry:
   %empty = icmp sle i64 %count, 0
   br i1 %empty, label %done, label %weigh
@@ -385,7 +385,7 @@ done:
 }
 
 ; Calls Python from inside a kernel. An exception, such as Ctrl-C, is raised when the plan has ended.
-define internal void @call_grow(ptr %team, i64 %wanted) #0 {
+define internal void @call_grow(ptr %team, i64 %wanted) {
 entry:
   %state.at = getelementptr %Team, ptr %team, i32 0, i32 2
   %raised.at = getelementptr %Team, ptr %team, i32 0, i32 3
@@ -410,7 +410,7 @@ done:
   ret void
 }
 
-define internal void @release_gil(ptr %team) #0 {
+define internal void @release_gil(ptr %team) {
 entry:
   %state.at = getelementptr %Team, ptr %team, i32 0, i32 2
   %state = load ptr, ptr %state.at

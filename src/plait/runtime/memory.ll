@@ -19,7 +19,7 @@ declare ptr @memset(ptr, i32, i64)
 declare i32 @posix_memalign(ptr, i64, i64)
 
 ; Takes the newest block that is at most a quarter too large: it is the likeliest to be in the cache.
-define ptr @pool_malloc(ptr %context, i64 %bytes) #0 {
+define ptr @pool_malloc(ptr %context, i64 %bytes) {
 entry:
   %count = load i64, ptr @idle_count
   %tolerated = lshr i64 %bytes, 2
@@ -58,7 +58,7 @@ made:
   ret ptr %block
 }
 
-define void @pool_free(ptr %context, ptr %block, i64 %bytes) #0 {
+define void @pool_free(ptr %context, ptr %block, i64 %bytes) {
 entry:
   %nothing = icmp eq ptr %block, null
   br i1 %nothing, label %done, label %weigh
@@ -91,7 +91,7 @@ done:
 }
 
 ; For ndarray.resize. NumPy may call this one without the GIL, so it leaves the list alone.
-define ptr @pool_realloc(ptr %context, ptr %old, i64 %bytes) #0 {
+define ptr @pool_realloc(ptr %context, ptr %old, i64 %bytes) {
 entry:
   %new = call ptr @new_block(i64 %bytes)
   %no.old = icmp eq ptr %old, null
@@ -112,7 +112,7 @@ done:
 }
 
 ; Reached only by a finaliser that runs while the handler is set. It too is called without the GIL.
-define ptr @pool_calloc(ptr %context, i64 %count, i64 %size) #0 {
+define ptr @pool_calloc(ptr %context, i64 %count, i64 %size) {
 entry:
   %bytes = call i64 @llvm.umul.fix.sat.i64(i64 %count, i64 %size, i32 0)
   %block = call ptr @new_block(i64 %bytes)
@@ -128,7 +128,7 @@ done:
 }
 
 ; Frees the oldest blocks until the list has a free place and at most `limit` bytes, or is empty.
-define internal void @shrink_to(i64 %limit) #0 {
+define internal void @shrink_to(i64 %limit) {
 entry:
   br label %loop
 
@@ -151,7 +151,7 @@ done:
   ret void
 }
 
-define internal ptr @remove_idle(i64 %i) #0 {
+define internal ptr @remove_idle(i64 %i) {
   %gap = getelementptr ptr, ptr @idle, i64 %i
   %block = load ptr, ptr %gap
   %capacity.at = getelementptr %Header, ptr %block, i64 -1, i32 1
@@ -172,7 +172,7 @@ define internal ptr @remove_idle(i64 %i) #0 {
 ; A load waits for an earlier store whose address has the same low 12 bits, which happens all the time
 ; if an output starts just past an input, modulo 4096. So large blocks start, in turn, 4096, 3072, 2048
 ; and 1024 bytes past a page boundary, while NumPy's and PyTorch's start within 64 bytes of one.
-define internal ptr @new_block(i64 %bytes) #0 {
+define internal ptr @new_block(i64 %bytes) {
 entry:
   %start.at = alloca ptr
   %impossible = icmp uge i64 %bytes, $IMPOSSIBLE_BYTES
@@ -213,7 +213,7 @@ fail:
   ret ptr null
 }
 
-define internal void @delete_block(ptr %block) #0 {
+define internal void @delete_block(ptr %block) {
   %address.at = getelementptr %Header, ptr %block, i64 -1, i32 0
   %address = load ptr, ptr %address.at
   call void @free(ptr %address)

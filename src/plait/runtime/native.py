@@ -21,14 +21,11 @@ lock = threading.RLock()
 """Held while a part of the runtime starts, so that it starts once and no child inherits half of it."""
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-# This code is glue between calls. Optimising it would cost a first call far more than it saves later.
-_ATTRIBUTES = "attributes #0 = { noinline nounwind optnone }\n"
-
 
 def source(files: tuple[str, ...], constants: Mapping[str, int]) -> str:
     """One LLVM module made of `files`, with each `$NAME` replaced by its constant."""
     texts = [(pkgutil.get_data("plait.runtime", name) or b"").decode() for name in files]
-    return string.Template("\n".join([*texts, _ATTRIBUTES])).substitute(constants)
+    return string.Template("\n".join(texts)).substitute(constants)
 
 
 def load(text: str, exports: tuple[str, ...], imports: Mapping[str, int]) -> jit.Loaded:
@@ -37,7 +34,8 @@ def load(text: str, exports: tuple[str, ...], imports: Mapping[str, int]) -> jit
     key = disk.key("runtime", text, repr(target))
     code = disk.read(key)
     if code is None:
-        code = jit.compile_object(text, target)
+        # This is glue between calls: optimising it would cost a first call far more than it saves later.
+        code = jit.compile_object(text, target, optimise=False)
         disk.write(key, code)
     declared = re.findall(r"\ndeclare \w+ @(\w+)\(", text)
     found = {name: address(ctypes.pythonapi[name]) for name in declared if name not in imports}

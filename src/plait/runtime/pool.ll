@@ -45,7 +45,7 @@ declare i32 @pthread_join(i64, ptr)
 declare i64 @llvm.umin.i64(i64, i64)
 
 ; Runs task over [0, count) on up to `threads` threads, where 2 <= threads <= count.
-define void @share(ptr %task, ptr %context, i64 %count, i64 %work, i64 %threads) #0 {
+define void @share(ptr %task, ptr %context, i64 %count, i64 %work, i64 %threads) {
 entry:
   br label %try
 
@@ -121,7 +121,7 @@ done:
 }
 
 ; The last seat first, so that a worker who sees its ticket finds its children's already there.
-define internal void @deal(i64 %grains, i64 %threads) #0 {
+define internal void @deal(i64 %grains, i64 %threads) {
 entry:
   %old.ticket = load i64, ptr @ticket
   %ticket = add i64 %old.ticket, 1
@@ -150,7 +150,7 @@ done:
 }
 
 ; Visits every range once, starting with the thread's own, and then reports what it has done.
-define internal void @work(i64 %me, i64 %threads) #0 {
+define internal void @work(i64 %me, i64 %threads) {
 entry:
   br label %loop
 
@@ -183,7 +183,7 @@ done:
 }
 
 ; Claims and runs a quarter of what is left of a range until it is empty. Returns the grains it has run.
-define internal i64 @drain(i64 %me, i64 %owner) #0 {
+define internal i64 @drain(i64 %me, i64 %owner) {
 entry:
   %range.at = getelementptr %Seat, ptr @seats, i64 %owner, i32 0
   %own = icmp eq i64 %me, %owner
@@ -232,7 +232,7 @@ done:
 }
 
 ; Rounding and flush-to-zero are set per thread, and the result must not depend on who computes it.
-define internal void @adopt_float_mode(i64 %mode) #0 {
+define internal void @adopt_float_mode(i64 %mode) {
 entry:
   %present = call i64 @float_mode()
   %same = icmp eq i64 %present, %mode
@@ -247,7 +247,7 @@ done:
 }
 
 ; Where a grain begins.
-define internal i64 @iteration(i64 %grain) #0 {
+define internal i64 @iteration(i64 %grain) {
   %first = load i64, ptr getelementptr (%Job, ptr @job, i32 0, i32 2)
   %length = load i64, ptr getelementptr (%Job, ptr @job, i32 0, i32 3)
   %longer = load i64, ptr getelementptr (%Job, ptr @job, i32 0, i32 4)
@@ -259,7 +259,7 @@ define internal i64 @iteration(i64 %grain) #0 {
 }
 
 ; A worker thread, from start to end. It never touches the interpreter.
-define internal ptr @worker(ptr %argument) #0 {
+define internal ptr @worker(ptr %argument) {
 entry:
   %me = ptrtoint ptr %argument to i64
   %seat = getelementptr %Seat, ptr @seats, i64 %me
@@ -292,7 +292,7 @@ done:
 }
 
 ; Spins, then sleeps, until the word is no longer `seen`. It may also return for no reason.
-define internal void @wait(ptr %seat, ptr %word, i64 %seen) #0 {
+define internal void @wait(ptr %seat, ptr %word, i64 %seen) {
 entry:
   %start = call i64 @now()
   br label %spin
@@ -331,7 +331,7 @@ done:
   ret void
 }
 
-define internal void @wake(ptr %seat) #0 {
+define internal void @wake(ptr %seat) {
 entry:
   fence seq_cst
   %asleep.at = getelementptr %Seat, ptr %seat, i32 0, i32 2
@@ -355,7 +355,7 @@ done:
 }
 
 ; Seat i wakes 4i + 1 to 4i + 4, so that nobody makes more than four system calls.
-define internal void @wake_children(i64 %me, i64 %threads) #0 {
+define internal void @wake_children(i64 %me, i64 %threads) {
 entry:
   %base = shl i64 %me, 2
   %first = add i64 %base, 1
@@ -378,7 +378,7 @@ done:
   ret void
 }
 
-define internal i64 @now() #0 {
+define internal i64 @now() {
   %seconds.at = alloca i64, i64 2
   %fraction.at = getelementptr i64, ptr %seconds.at, i64 1
   call i32 @clock_gettime(i32 $MONOTONIC_CLOCK, ptr %seconds.at)
@@ -392,7 +392,7 @@ define internal i64 @now() #0 {
 ; The rest is called from Python with the GIL held, so that no interruption can leave it half done.
 
 ; Starts one worker if fewer than `wanted` threads are ready. Returns its pthread_t, or 0.
-define i64 @add_worker(i64 %wanted, ptr %attributes) #0 {
+define i64 @add_worker(i64 %wanted, ptr %attributes) {
 entry:
   %me = load atomic i64, ptr @ready monotonic, align 8
   %needed = icmp ult i64 %me, %wanted
@@ -424,7 +424,7 @@ none:
   ret i64 0
 }
 
-define internal i1 @give_lock(ptr %seat) #0 {
+define internal i1 @give_lock(ptr %seat) {
 entry:
   %lock.at = getelementptr %Seat, ptr %seat, i32 0, i32 3
   %old = load ptr, ptr %lock.at
@@ -449,7 +449,7 @@ no:
 }
 
 ; Ends every worker, unless a loop is running.
-define void @dismiss_workers() #0 {
+define void @dismiss_workers() {
 entry:
   %was.busy = atomicrmw xchg ptr @busy, i64 1 acquire
   %ours = icmp eq i64 %was.busy, 0
@@ -481,7 +481,7 @@ done:
 }
 
 ; In the child of a fork no other thread exists, whatever the parent's were in the middle of.
-define void @forget_workers() #0 {
+define void @forget_workers() {
   %bytes = mul i64 $MOST_THREADS, 128
   call ptr @memset(ptr @seats, i32 0, i64 %bytes)
   store i64 0, ptr @busy

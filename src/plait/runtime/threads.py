@@ -18,7 +18,7 @@ from plait.cpu.target import Target, host_target
 from plait.runtime import cores, native
 
 MOST_THREADS = 256
-_STACK_BYTES = 8 << 20  # Kernels keep rows on the stack, and some systems give a thread only 128 KiB.
+_STACK_BYTES = 8 << 20  # Kernels keep small buffers there, and some systems give a thread only 128 KiB.
 
 # Costs count vector instructions, of which a core runs about five in a nanosecond.
 CONSTANTS = {

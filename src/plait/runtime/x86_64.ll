@@ -5,7 +5,7 @@ declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse2.pause()
 
 ; MXCSR without its six flags, which record exceptions and change no result.
-define internal i64 @float_mode() #0 {
+define internal i64 @float_mode() {
   %register.at = alloca i32
   call void @llvm.x86.sse.stmxcsr(ptr %register.at)
   %register = load i32, ptr %register.at
@@ -14,7 +14,7 @@ define internal i64 @float_mode() #0 {
   ret i64 %mode
 }
 
-define internal void @write_float_mode(i64 %mode) #0 {
+define internal void @write_float_mode(i64 %mode) {
   %register.at = alloca i32
   %register = trunc i64 %mode to i32
   store i32 %register, ptr %register.at
@@ -22,7 +22,7 @@ define internal void @write_float_mode(i64 %mode) #0 {
   ret void
 }
 
-define internal void @relax() #0 {
+define internal void @relax() {
   call void @llvm.x86.sse2.pause()
   ret void
 }
