@@ -9,12 +9,15 @@ from plait.cpu.builder import ELEMENTS, Builder, Value, constant, integer, zeros
 def cast(b: Builder, x: Value, source: DType, to: DType) -> Value:
     if source == to:
         return x
+    if source == BF16 and to.kind in "iu":
+        return _truncate_or_zero(b, _from_bfloat16(b, x), to)
     if source in HALVES:
         return cast(b, _from_bfloat16(b, x) if source == BF16 else _from_float16(b, x), F32, to)
-    if to == F16:
-        return _to_float16(b, _round_to_odd(b, x) if source == F64 else cast(b, x, source, F32))
-    if to == BF16:  # ml_dtypes goes through float32 from every dtype, rounding twice
-        return _to_bfloat16(b, cast(b, x, source, F32))
+    if to == F16:  # an integer that float32 would round is beyond float16's range anyway
+        return _to_float16(b, _round_to_odd(b, x, F64) if source == F64 else cast(b, x, source, F32))
+    if to == BF16:
+        exact = source == F32 or source.itemsize < 4
+        return _to_bfloat16(b, cast(b, x, source, F32) if exact else _round_to_odd(b, x, source))
     if to == BOOL:
         return b.binary("fcmp une" if source.kind == "f" else "icmp ne", x, zeros(x.element))
     element, signed = ELEMENTS[to], source.kind == "i"
@@ -53,6 +56,17 @@ def _saturate(b: Builder, x: Value, source: DType, to: DType) -> Value:
     result = zeros("i64" if to.itemsize == 8 else "i32", x.lanes)
     name = f"fpto{'u' if to in (U32, U64) else 's'}i.sat.{result.suffix}.{x.suffix}"
     return b.pure(result.element, x.lanes, b.declared(result.type, name, x), x)
+
+
+def _truncate_or_zero(b: Builder, x: Value, to: DType) -> Value:
+    """ml_dtypes gives 0 for whatever does not fit."""
+    signed = to.kind == "i"
+    limit = 2.0 ** (to.itemsize * 8 - signed)
+    above = b.binary("fcmp oge", x, constant(-limit * signed, F32))
+    fitting = b.select(
+        b.binary("and", above, b.binary("fcmp olt", x, constant(limit, F32))), x, zeros("float")
+    )
+    return b.convert("fptosi" if signed else "fptoui", fitting, ELEMENTS[to])
 
 
 def _bits(b: Builder, x: Value) -> Value:
@@ -114,9 +128,16 @@ def _to_float16(b: Builder, x: Value) -> Value:
     return b.convert("trunc", b.binary("or", result, sign), "i16")
 
 
-def _round_to_odd(b: Builder, x: Value) -> Value:
-    """A float32 that rounds to the same float16 as the float64 `x`: the bits cut off leave one set."""
-    bits, cut = b.convert("bitcast", x, "i64"), (1 << 29) - 1
-    sticky = b.binary("add", b.binary("and", bits, cut), cut)
-    kept = b.binary("and", b.binary("or", bits, sticky), ~cut)
-    return b.convert("fptrunc", b.convert("bitcast", kept, "double"), "float")
+def _cut(b: Builder, bits: Value, count: int) -> Value:
+    """Clears the low `count` bits, and sets the next one if any of them was set."""
+    low = (1 << count) - 1
+    return b.binary("and", b.binary("or", bits, b.binary("add", b.binary("and", bits, low), low)), ~low)
+
+
+def _round_to_odd(b: Builder, x: Value, source: DType) -> Value:
+    """A float32 that rounds to the same half-precision number as `x`: 13 bits, the last odd if inexact."""
+    if source in (I64, U64):
+        magnitude = b.intrinsic("smax", x, b.binary("sub", integer(0), x)) if source == I64 else x
+        x = b.select(b.binary("icmp ugt", magnitude, 1 << 53), _cut(b, x, 11), x)
+    bits = _cut(b, b.convert("bitcast", cast(b, x, source, F64), "i64"), 53 - 13)
+    return b.convert("fptrunc", b.convert("bitcast", bits, "double"), "float")

@@ -48,10 +48,11 @@ class Evaluator:
     """`outer` supplies the names that are bound outside this function.
 
     A value may have one lane where its expression has more: it is repeated only when it must be.
+    In an inlined formula it is the other way round, and `lanes` are those of the call.
     """
 
-    def __init__(self, b: Builder, outer: Callable[[Name], Value]) -> None:
-        self.b, self._outer = b, outer
+    def __init__(self, b: Builder, outer: Callable[[Name], Value], lanes: int = 1) -> None:
+        self.b, self._outer, self._lanes = b, outer, lanes
         self.indices = Indices(b, self.find)
         self._memory = Memory(b, self.indices)
         self._bound: dict[Name, Value] = {}
@@ -141,11 +142,10 @@ class Evaluator:
 
     def _choose(self, expr: Expr, sides: dict[Side, list[Expr]], outer: Side) -> _Known:
         b = self.b
-        condition, *reads = self._known[expr.args[0]]
+        condition, reads = self._known[expr.args[0]].value, [self._known[expr.args[0]].reads]
         nodes = {position: sides.get((*outer, (expr, position)), []) for position in (1, 2)}
         cold = [position for position in (1, 2) if any(map(_is_cold, nodes[position]))]
-        # The result's width must be known before a branch. An inlined formula says one lane everywhere.
-        lanes = max([expr.lanes, condition.lanes, *[x.lanes for x in self._bound.values() if self._inlined]])
+        lanes = max(expr.lanes, self._lanes)
 
         def take(position: int) -> Value:
             with self.scope():
@@ -175,8 +175,6 @@ class Evaluator:
         else:
             result = b.select(condition, take_if_wanted(1), take_if_wanted(2))
         return _Known(result, frozenset().union(*reads))
-
-    _inlined = False
 
     def _access(self, buffer: Buffer, index: Expr, mask: Expr | None, lanes: int) -> Access:
         b, element = self.b, ELEMENTS[U8 if buffer.dtype == BOOL else buffer.dtype]
@@ -280,8 +278,7 @@ def _unbound(name: Name) -> Value:
 
 def _inline(b: Builder, function: Function, args: list[Value]) -> Value:
     params, result = function.definition
-    inner = Evaluator(b, _unbound)
-    inner._inlined = True
+    inner = Evaluator(b, _unbound, max([arg.lanes for arg in args]))
     for param, arg in zip(params, args, strict=True):
         inner.bind(param, arg)
     return inner.value(result)
