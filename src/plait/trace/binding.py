@@ -61,7 +61,7 @@ class Trace:
     computes_numbers: bool
 
     def bind(self, run: Callable[..., Sequence[Any]] | None, sizes: Sizes) -> Callable[..., Sequence[Any]]:
-        """The function from the sources to the leaves, given the one from the graph's inputs to its outputs."""
+        """The function from sources to leaves, given the one from the graph's inputs to its outputs."""
         direct = len(self.feeds) == len(self.sources) and all(map(operator.is_, self.feeds, self.sources))
         if run is not None and direct and self.recipe.plain:
             return run
@@ -188,12 +188,12 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def condition(
-    sources: Sequence[Term], guards: Sequence[tuple[Term, object]], assume: Assumptions
+    sources: Sequence[Term], guards: Mapping[Term, object], assume: Assumptions
 ) -> Condition | None:
     if not guards:
         return (lambda _, sizes: assume.hold(sizes)) if assume.facts else None
-    outcomes = replay((SIZES, *sources), [term for term, _ in guards], {})
-    expected = [value for _, value in guards]
+    outcomes = replay((SIZES, *sources), list(guards), {})
+    expected = list(guards.values())
 
     @_quietly
     def holds(values: Sequence[object], sizes: Sizes) -> bool:

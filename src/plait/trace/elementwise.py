@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, DType
+from plait.base.dtypes import BF16, BOOL, F32, FLOATS, HALVES, I64, DType
 from plait.base.sizes import Shape, Size, dense_strides, product
 from plait.graph import ir
 from plait.graph.ir import Node
@@ -144,8 +144,6 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **opt
         return tuple(
             call_ufunc(tracer, part, method, *inputs, **options) for part in (np.floor_divide, np.mod)
         )
-    if ufunc in RULES:
-        return RULES[ufunc](tracer, *inputs, **options)
     return map_ufunc(tracer, ufunc, *inputs, **options)
 
 
@@ -174,6 +172,10 @@ def map_ufunc(
         node = _compare_integers(tracer, ufunc, operands, loop[0], shape)
     elif ufunc is np.power:
         node = _power(tracer, operands[0], operands[1], loop, shape)
+    elif ufunc is CLIP and any(isinstance(x, Traced) and product(x.extents) != 1 for x in operands[1:]):
+        # NumPy's loop for whole arrays of bounds breaks a tie between 0.0 and -0.0 the other way.
+        x, low, high = (tracer.node(operand, loop[0]) for operand in operands)
+        node = apply(tracer, "minimum", apply(tracer, "maximum", x, low), high)
     if node is None:
         args = tuple([tracer.node(operand, each) for operand, each in zip(operands, loop, strict=False)])
         node = tracer.emit(ir.Map(name), args, shape, loop[-1])
@@ -225,7 +227,7 @@ def _power(
 
     def special(value: Any) -> float | None:
         if dtype not in FLOATS:
-            return -1.0 if value < 0 else float(value) if value in _CHAINS else None
+            return -1.0 if int(value) < 0 else float(int(value)) if int(value) in _CHAINS else None
         with np.errstate(all="ignore"):
             value = float(np.asarray(value, dtype))
         return value if value in _CHAINS and (roots or value != 0.5) else None
@@ -254,23 +256,14 @@ def power_operator(tracer: Tracer, base: Any, exponent: Any) -> Traced:
         if _kind(exponent) is float and base.dtype.kind == "f" and classify(lambda e: e == 0.5, exponent):
             return map_ufunc(tracer, np.sqrt, base)
     elif not any(isinstance(x, Traced) and not x.scalar for x in (base, exponent)):
-        # Between scalars NumPy calls the C library, and takes no root.
+        # Between scalars of its own types NumPy calls the C library, and takes no root.
         loop = [tracer.supported(each) for each in loop_for(np.power, (base, exponent))]
-        if (node := _power(tracer, base, exponent, loop, (), roots=False)) is None:
+        dtypes = [kind for kind in map(_kind, (base, exponent)) if isinstance(kind, np.dtype)]
+        roots = BF16 in dtypes or loop[-1] not in dtypes
+        if (node := _power(tracer, base, exponent, loop, (), roots)) is None:
             node = apply(tracer, "power", tracer.node(base, loop[0]), tracer.node(exponent, loop[1]))
         return Traced(tracer, node, (), scalar=True)
     return map_ufunc(tracer, np.power, base, exponent)
-
-
-@rule(np.float_power)
-def float_power(tracer: Tracer, base: Any, exponent: Any, **options: Any) -> Traced:
-    if options:
-        raise unfused("float_power with options")
-    operands = [tracer.operand(base), tracer.operand(exponent)]
-    shape, strides = _result(tracer, operands)
-    return Traced(
-        tracer, apply(tracer, "power", *[tracer.node(x, F64) for x in operands]), strides, not shape
-    )
 
 
 @rule(operator.iadd)

@@ -97,15 +97,15 @@ rule(np.zeros_like, np.empty_like)(partial(_filled_with, 0))
 rule(np.ones_like)(partial(_filled_with, 1))
 
 
-@rule(np.real, "ndarray.real", "ndarray.conj", "ndarray.conjugate")
+@rule(np.real, "ndarray.real")
 def real(tracer: Tracer, val: Traced) -> Traced:
     return val
 
 
-@rule(np.conjugate)
-def conjugate(tracer: Tracer, x: Traced, **options: Any) -> Traced:
-    dtype = np.conjugate(x.dummy(), **options).dtype
-    return map_ufunc(tracer, np.positive, x, **options | {"dtype": dtype})
+@rule("ndarray.conj", "ndarray.conjugate")
+def conjugate(tracer: Tracer, array: Traced, out: Any = None) -> Traced:
+    no_out(out)
+    return array if (dummy := array.dummy()).conj() is dummy else _copied(array, array.dtype, "K")
 
 
 @rule(np.imag, "ndarray.imag")
@@ -204,8 +204,8 @@ def nan_to_num(
         top = np.finfo(array.dtype).max
         for mask, value, default in (
             (np.isnan(x), nan, 0.0),
-            (array == np.inf, posinf, top),
-            (array == -np.inf, neginf, -top),
+            (np.isposinf(x), posinf, top),
+            (np.isneginf(x), neginf, -top),
         ):
             result = where(
                 tracer, mask, full_like(tracer, array, default if value is None else value), result
@@ -234,6 +234,7 @@ def _numpys_own(function: Any, tracer: Tracer, *args: Any, **options: Any) -> An
     return function.__wrapped__(*args, **options)
 
 
+_function: Any
 for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
     RULES[_function] = partial(_about_dtypes, _function)
 

@@ -70,15 +70,13 @@ class Number:
                 return compute(ufunc, *inputs, **kwargs)
             both = compute(ufunc, *inputs, **kwargs)
             return tuple(compute(operator.itemgetter(i), both) for i in range(ufunc.nout))
-        if _holds_array((inputs, kwargs)) or (
-            method == "__call__" and self.tracer.fuses(ufunc, inputs, kwargs)
-        ):
+        if _arrays((inputs, kwargs)) or (method == "__call__" and self.tracer.fuses(ufunc, inputs, kwargs)):
             return record(self.tracer, RULES[np.ufunc], ufunc, method, *inputs, **kwargs)
         return getattr(ufunc, method)(*pinned(inputs), **pinned(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if _holds_array((args, kwargs)):
-            return NotImplemented
+        if arrays := _arrays((args, kwargs)):
+            return arrays[0].__array_function__(function, types, args, kwargs)
         if function in _SCALAR_FUNCTIONS and all(map(_is_scalar, args)) and not kwargs:
             return compute(function, *args)
         if function in (np.ndim, np.shape, np.result_type, np.iscomplexobj, np.isrealobj) and not kwargs:
@@ -91,7 +89,12 @@ class Number:
         return np.array(pinned(self), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self != 0 if self.extent is not None else _decide(bool, self))
+        return bool(operator.ne(self, 0) if self.extent is not None else _decide(bool, self))
+
+    def __getitem__(self, key: Any) -> Any:
+        return pinned(self)[key]
+
+    __iter__ = None  # or Python would iterate with __getitem__
 
     def __hash__(self) -> int:
         return hash(pinned(self))
@@ -130,7 +133,7 @@ def of_size(tracer: Tracer, size: Size) -> int | Number:
     """An extent as the traced function sees it."""
     if isinstance(size := tracer.assume.resolve(size), int):
         return size
-    return Number(tracer, Term(evaluate, (size, SIZES)), typical(size), True, size)
+    return Number(tracer, tracer.term(evaluate, size, SIZES), typical(size), True, size)
 
 
 def as_size(value: Any) -> Size:
@@ -153,9 +156,10 @@ def pinned(value: Any) -> Any:
 def compute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Number:
     """`function(*args)`, to be computed again at each call."""
     result = _apply(partial(function, **pinned(kwargs)) if kwargs else function, args)
-    if function not in _TOTAL or result.symbolic:
+    floating = isinstance(function, np.ufunc) and isinstance(result.example, np.floating)
+    if result.symbolic or not (floating or function in _TOTAL):
         # It may raise for other values, or change its type, as (-1.0) ** 0.5 does.
-        result.tracer.guards.append((Term(type, (result.term,)), type(result.example)))
+        result.tracer.guards[result.tracer.term(type, result.term)] = type(result.example)
     return result
 
 
@@ -172,20 +176,21 @@ def _apply(function: Callable[..., Any], args: tuple[Any, ...]) -> Number:
     numbers = [arg for arg in args if isinstance(arg, Number)]
     for number in numbers:
         check_owner(number.tracer)
-    args = tuple(arg.copy() if type(arg) is np.ndarray else arg for arg in args)
+    args = tuple(arg[()] if type(arg) is np.ndarray else arg for arg in args)
     try:
         with np.errstate(all="ignore"):
             example = function(*[arg.example if isinstance(arg, Number) else arg for arg in args])
     except (ArithmeticError, ValueError):
         pinned(numbers)  # the traced function may catch this, and go another way for these values
         raise
-    term = Term(function, tuple(arg.term if isinstance(arg, Number) else arg for arg in args))
-    return Number(numbers[0].tracer, term, example, any(number.symbolic for number in numbers))
+    tracer = numbers[0].tracer
+    term = tracer.term(function, *[arg.term if isinstance(arg, Number) else arg for arg in args])
+    return Number(tracer, term, example, any(number.symbolic for number in numbers))
 
 
 def _decide(function: Callable[..., Any], *args: Any) -> Any:
     result = _apply(function, args)
-    result.tracer.guards.append((result.term, result.example))
+    result.tracer.guards[result.term] = result.example
     return result.example
 
 
@@ -208,10 +213,10 @@ def _is_scalar(value: object) -> bool:
     return not isinstance(value, Traced) and isinstance(value, Number | int | float | complex | np.generic)
 
 
-def _holds_array(value: object) -> bool:
+def _arrays(value: object) -> list[Traced]:
     if isinstance(value, tuple | list | dict):
-        return any(map(_holds_array, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Traced)
+        return [x for item in (value.values() if isinstance(value, dict) else value) for x in _arrays(item)]
+    return [value] if isinstance(value, Traced) else []
 
 
 def _sizes(*values: Any) -> list[Size] | None:

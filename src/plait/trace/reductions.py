@@ -16,7 +16,7 @@ from plait.graph import ir
 from plait.graph.ir import Node
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, no_out, rule
+from plait.trace.dispatch import RULES, no_out, refuse, rule
 from plait.trace.elementwise import apply, broadcast_shapes, example, fill, map_ufunc, same_shape
 from plait.trace.number import pinned
 
@@ -167,13 +167,14 @@ def _fold(
 
 
 def _extreme(name: str, tracer: Tracer, a: Any, axis: Any = None, *args: Any, **options: Any) -> Traced:
-    return _fold(name, tracer, a, axis, options.pop("dtype", None), *args, **options)
+    return _fold(name, tracer, a, axis, None, *args, **options)
 
 
 for _name, _ufunc in _UFUNCS.items():
     RULES[_ufunc, "reduce"] = partial(_fold, _name)
     _rule: Callable[..., Traced] = partial(_fold if _name in _ON_BOOL else _extreme, _name)
     rule(getattr(np, _name), f"ndarray.{_name}")(_rule)
+RULES["ndarray.any"], RULES["ndarray.all"] = partial(_fold, "any"), partial(_fold, "all")  # they take a dtype
 RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
 
 
@@ -204,6 +205,19 @@ def ptp(tracer: Tracer, a: Any, axis: Any = None, out: Any = None, keepdims: Any
 @rule(np.count_nonzero)
 def count_nonzero(tracer: Tracer, a: Any, axis: Any = None, *, keepdims: Any = False) -> Traced:
     return _fold("sum", tracer, tracer.lift(a).astype(BOOL), axis, I64, keepdims=keepdims)
+
+
+@rule(np.linalg.norm)
+def norm(tracer: Tracer, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Traced:
+    array, ord, axis = tracer.lift(x), pinned(ord), pinned(axis)
+    dtype = np.linalg.norm(array.dummy(), ord, axis).dtype
+    axes = axis if isinstance(axis, tuple) else range(array.ndim) if axis is None else (axis,)
+    if ord not in (None, "fro") and not (ord == 2 and len(axes) == 1):
+        raise refuse("only the Euclidean norm has a fused form", "Write it with abs, sum and max.")
+    wide = array.astype(_wide(dtype))
+    total = _fold("sum", tracer, wide * wide, tuple(axes), keepdims=keepdims)
+    result: Traced = map_ufunc(tracer, np.sqrt, total).astype(dtype)
+    return result
 
 
 def _mean(domain: Domain, dtype: DType, forced: bool) -> Node:

@@ -50,12 +50,13 @@ class Tracer:
         self.refusal: TraceError | None = None
         self.line: Line | None = None
         self.assume = Assumptions()
-        self.guards: list[tuple[Term, object]] = []  # terms, and the values that the trace relies on
+        self.guards: dict[Term, object] = {}  # terms, and the values that the trace relies on
         self.checks: list[Check] = []
         self._outer: Tracer | None = None
         self._nodes: list[Node] = []
         self._sources: list[Term] = []
         self._feeds: dict[Node, object] = {}  # for each input, a term or a constant array
+        self._terms: dict[tuple[object, ...], Term] = {}
         self._scalars: dict[tuple[Term, DType, object], Node] = {}
         self._constants: dict[int, tuple[Any, Any, Node]] = {}
 
@@ -63,8 +64,10 @@ class Tracer:
         self._outer, thread.tracer, self.recording = thread.tracer, self, True
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         thread.tracer, self._outer, self.recording = self._outer, None, False
+        if self.refusal is not None and isinstance(error, Exception) and not isinstance(error, TraceError):
+            raise self.refusal  # somebody caught it, and failed in another way
 
     def array(self, shape: Iterable[Size], dtype: Any, strides: Iterable[Size] | None = None) -> Traced:
         """The stand-in for the next source, an ndarray. Strides count elements; the default is C order."""
@@ -104,6 +107,16 @@ class Tracer:
         node = Node(op, args, shape, dtype, self.line)
         self._nodes.append(node)
         return node
+
+    def term(self, function: Callable[..., Any], *args: object) -> Term:
+        """A call on the host. Equal calls are one term, and so one guard or one input of the graph."""
+        spelled = [
+            (type(x), x.tobytes() if isinstance(x, np.generic) else repr(x))
+            for x in args
+            if type(x) is not Term
+        ]
+        key = (function, *[x if type(x) is Term else None for x in args], *spelled)
+        return self._terms.setdefault(key, Term(function, args))
 
     def extent(self, size: Size) -> int | Number:
         return of_size(self, size)
@@ -164,7 +177,7 @@ class Tracer:
             if dtype.kind in "iu" and not isinstance(operand.example, np.generic):
                 if not operand.symbolic:
                     compute(convert, operand, dtype)
-                self.guards.append((Term(type, (term,)), np.ndarray))  # it raises for values that do not fit
+                self.guards[Term(type, (term,))] = np.ndarray  # it raises for values that do not fit
             self._scalars[key] = self._input(term, (), dtype, ())
         return self._scalars[key]
 

@@ -55,9 +55,9 @@ def _permuted(array: Traced, order: tuple[int, ...]) -> Traced:
 @rule(np.transpose, "ndarray.transpose", "ndarray.T")
 def transpose(tracer: Tracer, a: Any, *args: Any, **options: Any) -> Traced:
     array = tracer.lift(a)
-    # An empty array whose strides name its axes shows where NumPy sends each.
-    marked = np.ndarray((0,) * array.ndim, np.uint8, b"", strides=range(array.ndim))
-    return _permuted(array, marked.transpose(*pinned(args), *pinned(options).values()).strides)
+    # An array without bytes, whose extents name its axes, shows where NumPy sends each.
+    marked = np.empty(range(array.ndim), np.dtype([]))
+    return _permuted(array, marked.transpose(*pinned(args), *pinned(options).values()).shape)
 
 
 @rule(np.swapaxes, "ndarray.swapaxes")
@@ -109,8 +109,10 @@ def _reshaped(array: Traced, shape: Shape, order: str = "C", copy: bool | None =
 
 
 @rule(np.reshape)
-def reshape(tracer: Tracer, a: Any, shape: Any = None, order: Any = "C", *, copy: Any = None) -> Traced:
-    array = tracer.lift(a)
+def reshape(
+    tracer: Tracer, a: Any, shape: Any = None, order: Any = "C", *, copy: Any = None, newshape: Any = None
+) -> Traced:
+    array, shape = tracer.lift(a), newshape if shape is None else shape  # its name before NumPy 2.1
     if (order := order_letter(order, "C")) == "K":
         raise ValueError("order 'K' is not permitted for reshaping")
     shape = array.extents if shape is None else _inferred(tracer, product(array.extents), as_shape(shape))
@@ -238,13 +240,14 @@ def _position(tracer: Tracer, part: Any, extent: Size, axis: int) -> Size:
 def _spelled_out(array: Traced, key: tuple[Any, ...]) -> list[Any]:
     """The index with a part for every axis."""
     for part in key:
-        if isinstance(part, Traced | bool | np.bool_ | np.ndarray | list | tuple | range):
+        if not isinstance(part, Traced) and isinstance(part, float | np.floating | str):
+            array.dummy()[pinned(part)]  # raises NumPy's error
+        basic = part is ... or isinstance(part, int | np.integer | slice | None)
+        if not basic or isinstance(part, Traced | bool):
             raise refuse(
                 "indexing with an array, a list or a bool has no fused form",
                 "Use slices, or np.where(mask, x, 0) for a mask, or index outside the fused function.",
             )
-        if not isinstance(part, int | np.integer | slice | None) and part is not ...:
-            array.dummy()[pinned(part)]  # raises NumPy's error for what is no index
     array.dummy()[tuple(part if part is None or part is ... else slice(None) for part in key)]
     rest = [slice(None)] * (array.ndim - sum(part is not None and part is not ... for part in key))
     at = next((i for i, part in enumerate(key) if part is ...), len(key))
