@@ -91,7 +91,9 @@ class Poly:
     def __repr__(self) -> str:
         parts = []
         for monomial, c in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
-            factors = [str(atom) for atom in monomial] + ([str(abs(c))] if abs(c) != 1 or not monomial else [])
+            factors = [str(atom) for atom in monomial] + (
+                [str(abs(c))] if abs(c) != 1 or not monomial else []
+            )
             parts.append(("- " if c < 0 else "+ ") + "*".join(factors))
         text = " ".join(parts)
         return text[2:] if text[0] == "+" else "-" + text[2:]

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Size
+from plait.base.sizes import Shape, Size, Symbol, symbols
 from plait.base.source import Line
 
 
@@ -129,3 +129,18 @@ class Graph:
     inputs: tuple[Node, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
+
+
+def free_symbols(graph: Graph) -> tuple[Symbol, ...]:
+    """The sizes that are known only at run time, in a fixed order."""
+    found: set[Symbol] = set()
+    for node in graph.nodes:
+        found |= symbols(*node.shape)
+        match node.op:
+            case Input(strides):
+                found |= symbols(*strides)
+            case Constant(size) | SizeValue(size):
+                found |= symbols(size)
+            case Slice(starts, steps):
+                found |= symbols(*starts, *steps)
+    return tuple(sorted(found, key=lambda symbol: (len(symbol.name), symbol.name)))

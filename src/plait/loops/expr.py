@@ -35,6 +35,7 @@ PRIMITIVES: dict[str, str] = {
     "max": "a if a > b else b",
     "fma": "a * b + c, rounded once",
     "sqrt": "correctly rounded",
+    "scale": "a * 2**b, rounded once; b is a whole float, and a * 2**floor(b / 2) is exact",
     "floor": "to a whole float",
     "ceil": "to a whole float",
     "trunc": "to a whole float",
@@ -58,12 +59,17 @@ PRIMITIVES: dict[str, str] = {
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
-    """Flat memory. Inputs and outputs point at an array's first element, so indices may be negative."""
+    """Flat memory. Inputs and outputs point at an array's first element, so indices may be negative.
+
+    In a `padded` buffer, an element that a store skips because of a condition is never used, so the
+    store may write it after all.
+    """
 
     name: str
     dtype: DType
     memory: Memory
     size: Size | None = None  # in elements; None for inputs and outputs
+    padded: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -279,7 +285,9 @@ def holds(base: Size, stride: Size = 0, lanes: int = 1) -> Expr:
         return const(True, BOOL)
     if all(at_most(end, -1) for end in ends):
         return const(False, BOOL)
-    return Holds(BOOL, 1, (), base) if stride == 0 or lanes == 1 else Holds(BOOL, lanes, (), base, stride)
+    if stride == 0 or ends[0] // lanes == ends[1] // lanes:  # then no lane is across zero from another
+        return Holds(BOOL, 1, (), base)
+    return Holds(BOOL, lanes, (), base, stride)
 
 
 def load(buffer: Buffer, at: Expr, mask: Expr | None = None) -> Load:

@@ -3,7 +3,8 @@
 kernel := Kernel(buffers, sizes, block)
 block  := statement*
 statement := For(var, stop, kind, block) | If(condition, block, block) | Allocate(buffer, block)
-           | Let(var, value) | Store(buffer, index, value, mask) | Accumulate(fold, buffers, index, values)
+           | Let(var, value) | Store(buffer, index, value, mask)
+           | Accumulate(fold, buffers, index, values, mask)
 
 Lowering gives one-lane code whose meaning is its serial execution. After the passes there is no
 `Accumulate`, and every loop is "serial" or a block loop.
@@ -11,7 +12,7 @@ Lowering gives one-lane code whose meaning is its serial execution. After the pa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -94,6 +95,7 @@ class Accumulate:
     buffers: tuple[Buffer, ...]
     index: Expr
     values: State
+    mask: Expr | None = None
     line: Line | None = None
 
 
@@ -129,8 +131,8 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (value,)
         case Store(_, index, value, mask):
             return (index, value) if mask is None else (index, value, mask)
-        case Accumulate(_, _, index, values):
-            return (index, *values)
+        case Accumulate(_, _, index, values, mask):
+            return (index, *values) if mask is None else (index, *values, mask)
     return ()
 
 
@@ -143,8 +145,9 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
             return Let(var, change(value), line)
         case Store(buffer, index, value, mask, line):
             return Store(buffer, change(index), change(value), None if mask is None else change(mask), line)
-        case Accumulate(fold, buffers, index, values, line):
-            return Accumulate(fold, buffers, change(index), tuple(map(change, values)), line)
+        case Accumulate(fold, buffers, index, values, mask, line):
+            mask = None if mask is None else change(mask)
+            return Accumulate(fold, buffers, change(index), tuple(map(change, values)), mask, line)
     return statement
 
 
@@ -156,3 +159,23 @@ def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statem
         case For() | Allocate():
             return replace(statement, body=change(statement.body))
     return statement
+
+
+def allocate(buffers: Iterable[Buffer], body: Block) -> Block:
+    """`body` inside one `Allocate` for each buffer."""
+    for buffer in reversed(tuple(buffers)):
+        body = (Allocate(buffer, body),)
+    return body
+
+
+def allocated(block: Block) -> tuple[tuple[Buffer, ...], Block]:
+    """The inverse of `allocate`: the buffers that span all of `block`, and what is inside them."""
+    buffers = []
+    while len(block) == 1 and isinstance(block[0], Allocate):
+        buffers.append(block[0].buffer)
+        block = block[0].body
+    return tuple(buffers), block
+
+
+def is_block(kind: Kind) -> bool:
+    return kind.startswith("block")

@@ -1,0 +1,85 @@
+"""Chooses the anchors: the values that are stored. All others are recomputed where they are used."""
+
+from __future__ import annotations
+
+from plait.base.sizes import Shape, Size, evaluate, product, symbols
+from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, View
+from plait.graph.ops import OPS
+
+# Costs count vector instructions for each element.
+MEMORY_COST = 32  # of writing a value to main memory and reading it back
+KERNEL_COST = 500  # the most in one kernel: LLVM's time grows faster than the code
+SMALL = 1 << 15  # this many elements fit in a core's cache, and are not worth sharing out
+
+Cone = dict[Node, int]
+"""The operations and loads that evaluating a value takes, with the cost of each."""
+
+
+def guess(size: Size) -> int:
+    """The size, or a typical one if it is known only at run time."""
+    return size if isinstance(size, int) else evaluate(size, dict.fromkeys(symbols(size), 1024))
+
+
+def elements(shape: Shape) -> int:
+    return guess(product(shape))
+
+
+def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Cone]:
+    """The anchors in the order written. A value is stored if computing it twice costs over `store_cost`."""
+    anchors = {output.node for output in graph.outputs} | {n for n in graph.nodes if isinstance(n.op, Reduce)}
+    forks, repeats = _uses(graph, anchors)
+    cones: dict[Node, Cone] = {}
+
+    def gather(node: Node) -> Cone:
+        if isinstance(node.op, View):  # a value seen through two views is evaluated twice
+            return {node: cost(node.args[0])}
+        cone = {node: _own_cost(node)}
+        for arg in node.args:
+            cone |= {arg: 1} if arg in anchors else cones[arg]
+        return cone
+
+    def cost(node: Node) -> int:
+        return 1 if node in anchors else sum(cones[node].values())
+
+    for node in graph.nodes:
+        cones[node] = gather(node)
+        if (excess := sum(cones[node].values()) - KERNEL_COST) > 0:
+            for arg in sorted(node.args, key=cost, reverse=True):
+                while isinstance(arg.op, View) and arg not in anchors:
+                    cones[arg], arg = {arg: 1}, arg.args[0]
+                if excess > 0 and cost(arg) > MEMORY_COST:
+                    excess -= cost(arg)
+                    anchors.add(arg)
+            cones[node] = gather(node)
+        if isinstance(node.op, Map | Cast | Concat) and node not in anchors:
+            repeat, total = repeats.get(node, 1), cost(node)
+            per_row = total > 2 and any(isinstance(part.op, Reduce) for part in cones[node])
+            per_table = total > 10 and repeat >= 4 and repeat * elements(node.shape) > SMALL
+            if (node in forks and total > store_cost) or (repeat > 1 and per_row) or per_table:
+                anchors.add(node)
+    return {node: cones[node] for node in graph.nodes if node in anchors}
+
+
+def _own_cost(node: Node) -> int:
+    if isinstance(node.op, Map):
+        return OPS[node.op.name].cost
+    return 1 if node.args or isinstance(node.op, Input) else 0
+
+
+def _uses(graph: Graph, anchors: set[Node]) -> tuple[set[Node], dict[Node, int]]:
+    """The values needed in more than one place, and how often broadcasting repeats each element of a value."""
+    place: dict[Node, tuple[Node, bool]] = {}  # the anchor, view or fork that it is evaluated for
+    forks: set[Node] = set()
+    repeats: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        own = node in anchors or node in forks or not isinstance(node.op, Map | Cast) or node not in place
+        owner, stretched = (node, False) if own else place[node]
+        for arg in node.args:
+            here = (owner, stretched or arg.shape != node.shape)
+            if place.setdefault(arg, here) != here or (node in forks and isinstance(node.op, View)):
+                forks.add(arg)
+            repeat = repeats.get(node, 1) if isinstance(node.op, View) and node not in anchors else 1
+            if isinstance(node.op, Map | Broadcast) and arg.shape != node.shape:
+                repeat *= elements(node.shape) // max(elements(arg.shape), 1)
+            repeats[arg] = max(repeats.get(arg, 1), repeat)
+    return forks, repeats

@@ -1,0 +1,150 @@
+"""A group is the anchors of one kernel. This finds the loops they can share, and the best order of all loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from plait.auto.anchors import guess
+from plait.auto.spaces import Access, Factor, Space, distance
+from plait.base.sizes import Size, product, symbols
+from plait.graph.ir import Node
+
+SHORT = 8  # a loop of at most this extent would leave most of a vector idle
+
+Link: TypeAlias = dict[Node, Factor]
+"""Factors that can be one loop: one of each member, or one of a single member."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Links that lie back to back in every array, outermost first, so that they merge into one loop."""
+
+    links: tuple[Link, ...]
+    distance: float
+
+    def factors(self, node: Node) -> list[Factor]:
+        return [link[node] for link in self.links]
+
+    @property
+    def extent(self) -> Size:
+        return product(next(iter(link.values())).extent for link in self.links)
+
+    @property
+    def length(self) -> int:
+        return guess(self.extent)
+
+    @property
+    def reduced(self) -> bool:
+        return next(iter(self.links[0].values())).reduced
+
+
+def volume(runs: Iterable[Run]) -> int:
+    return math.prod(run.length for run in runs)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    members: dict[Node, Space]
+    links: tuple[Link, ...]  # shared by all members, and reduced by none
+
+    @staticmethod
+    def of(space: Space) -> Group:
+        return Group({space.node: space}, tuple({space.node: f} for f in space.factors if not f.reduced))
+
+    def adding(self, space: Space) -> Group:
+        """With one more member, and only those loops still shared in which it reads just its own iteration."""
+        reads = [read for read in space.reads if read.node in self.members]
+        twin = None if reads else self.twin(space)
+        links = []
+        for link in self.links:
+            found = {self.members[read.node].along(link[read.node], read.point) for read in reads}
+            if twin is not None:
+                found = {space.factors[twin.factors.index(link[twin.node])].symbol.size}
+            for factor in space.factors:
+                same = factor.extent == next(iter(link.values())).extent and found == {factor.symbol.size}
+                if same and not factor.reduced:
+                    links.append(link | {space.node: factor})
+        return Group(self.members | {space.node: space}, tuple(links))
+
+    def twin(self, space: Space) -> Space | None:
+        """A member whose loops an unrelated anchor could follow."""
+        extents = [factor.extent for factor in space.factors]
+        return next((m for m in self.members.values() if [f.extent for f in m.factors] == extents), None)
+
+    @cached_property
+    def cost(self) -> int:
+        return sum({node: cost for m in self.members.values() for node, cost in m.cone.items()}.values())
+
+    @cached_property
+    def largest(self) -> Space:
+        return max(self.members.values(), key=lambda member: member.size)
+
+    @cached_property
+    def accesses(self) -> dict[Node, list[Access]]:
+        """Reading another member hardly counts: its buffer is small, and laid out to suit."""
+        return {
+            node: [m.in_c_order]
+            + [
+                a._replace(weight=1e-2) if a.node in self.members and a.node is not node else a
+                for a in m.accesses
+            ]
+            for node, m in self.members.items()
+        }
+
+    @cached_property
+    def shared(self) -> list[Run]:
+        return self._runs(self.links)
+
+    @cached_property
+    def private(self) -> dict[Node, list[Run]]:
+        return {
+            node: self._runs(
+                [{node: f} for f in m.factors if all(link[node] is not f for link in self.links)]
+            )
+            for node, m in self.members.items()
+        }
+
+    @cached_property
+    def passes(self) -> int:
+        """How many members have long loops of their own, each a pass over the data of one shared iteration."""
+        return sum(volume(runs) > SHORT for runs in self.private.values())
+
+    @cached_property
+    def vector(self) -> Run | None:
+        """The shared loop that vectors run along, or `None` if each member has its own."""
+        best = vector_run([*self.shared, *self.private[self.largest.node]], self.shared)
+        return best if best in self.shared else None
+
+    def _runs(self, links: Sequence[Link]) -> list[Run]:
+        ranked = [
+            (distance((a, f) for n, f in link.items() for a in self.accesses[n]), link) for link in links
+        ]
+        runs: list[Run] = []
+        for far, link in sorted(ranked, key=lambda pair: -pair[0]):
+            before = runs.pop().links if runs and self._adjacent(runs[-1].links[-1], link) else ()
+            runs.append(Run((*before, link), far))
+        return runs
+
+    def _adjacent(self, outer: Link, inner: Link) -> bool:
+        for node, first in outer.items():
+            second, member = inner[node], self.members[node]
+            tested = symbols(*[guard for read in member.reads for guard in read.guards])
+            if first.reduced != second.reduced or tested & {first.symbol, second.symbol}:
+                return False
+            for access in member.accesses:
+                step = access.stride(second)
+                if step is None or access.stride(first) != step * second.extent:
+                    return False
+        return True
+
+
+def vector_run(runs: Sequence[Run], preferred: Sequence[Run] = ()) -> Run | None:
+    """The run nearest in memory of those that fill a vector; if none does, the longest."""
+    long = [run for run in runs if run.length > SHORT]
+    if long:
+        return min(long, key=lambda run: run.distance - 0.5 * (run in preferred))
+    return max(runs, key=lambda run: (run.length, -run.distance), default=None)

@@ -1,0 +1,129 @@
+"""Cuts a graph into fusions, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count, islice
+
+from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors
+from plait.auto.groups import Group, volume
+from plait.auto.spaces import Space, build_spaces
+from plait.base.dag import postorder
+from plait.base.sizes import dense_strides
+from plait.graph.ir import Graph, Input, Node, Output
+
+ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
+_MAX_MEMBERS = 24
+_LOOK_BACK = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A fusion, with the nodes of the whole graph that its inputs and outputs stand for."""
+
+    fusion: Graph
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    reason: str | None  # why it is not part of an earlier kernel
+
+
+@dataclass(eq=False, slots=True)
+class _Kernel:
+    group: Group
+    reason: str | None
+    turn: int  # its place in the launch order
+    needed: bool = False  # by another kernel, so it can no longer be put off
+
+
+def segment(graph: Graph) -> list[Segment]:
+    """The fusions in launch order. Empty arrays need no kernel."""
+    spaces, orders = build_spaces(graph, choose_anchors(graph))
+    kernels = _gather(space for space in spaces.values() if 0 not in space.node.shape)
+    home = {node: kernel for kernel in kernels for node in kernel.group.members}
+    escaping = {output.node for output in graph.outputs}
+    for node, kernel in home.items():
+        escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not kernel)
+    written = {node: k for k, node in enumerate(graph.nodes)}
+    return [_extract(kernel, escaping, orders, written) for kernel in kernels]
+
+
+def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
+    """Put each anchor into a kernel that it reads from, else into a recent one with like loops, else a new one."""
+    kernels: dict[_Kernel, None] = {}
+    home: dict[Node, _Kernel] = {}
+    turns = count()
+    for space in spaces:
+        sources = list(dict.fromkeys(home[read.node] for read in space.reads if read.node in home))
+        latest = max((kernel.turn for kernel in sources), default=-1)
+        recent = [k for k in islice(reversed(kernels), _LOOK_BACK) if k.turn > latest]
+        reason = None
+        for kernel in sorted(sources, key=lambda k: (-k.group.largest.size, -k.turn)) + recent:
+            if kernel.needed and kernel.turn < latest:
+                continue
+            grown = kernel.group.adding(space)
+            if objection := _objection(kernel.group, grown, space, kernel in sources):
+                reason = reason or objection
+                continue
+            kernel.group = grown
+            if kernel.turn < latest:
+                kernel.turn = next(turns)
+                kernels[kernel] = kernels.pop(kernel)
+            break
+        else:
+            kernel = _Kernel(Group.of(space), reason, next(turns))
+            kernels[kernel] = None
+        home[space.node] = kernel
+        for source in sources:
+            source.needed |= source is not kernel
+    return list(kernels)
+
+
+def _objection(group: Group, grown: Group, space: Space, related: bool) -> str | None:
+    """Why `space` is better off in another kernel than `group`, if it is."""
+    if grown.cost > KERNEL_COST or len(grown.members) > _MAX_MEMBERS:
+        return "one kernel for both would take too long to compile"
+    if grown.largest.size <= SMALL:
+        return None
+    if not related and group.twin(space) is None:
+        return "it neither reads an earlier kernel's results nor has its shape"
+    if len(grown.links) == len(group.links):
+        return None
+    if group.passes > 1 and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):
+        return "it runs across the rows of an earlier kernel, which would no longer finish each row while it is in the cache"
+    if not related and not grown.links:
+        return "it runs along other axes than the earlier kernel"
+    # What the members keep for each other is scratch, which must stay proportional to a row.
+    kept = [r.node for r in space.reads if r.node in group.members]
+    if any(volume(run for run in grown.private[node] if not run.reduced) > SMALL for node in kept):
+        if volume(grown.shared) < ENOUGH_TASKS:
+            return "it needs all of a large earlier result at once"
+    return None
+
+
+def _extract(
+    kernel: _Kernel, escaping: set[Node], orders: Mapping[Node, tuple[int, ...]], written: Mapping[Node, int]
+) -> Segment:
+    members = kernel.group.members
+
+    def outside(node: Node) -> bool:
+        return isinstance(node.op, Input) or (node in orders and node not in members)
+
+    # Numbering by use, not as written, makes repeated statements the same fusion.
+    found = postorder(members, lambda node: () if outside(node) else node.args)
+    inputs = [node for node in found if outside(node)]
+    copies: dict[Node, Node] = {}
+    for node in inputs:
+        op = node.op if isinstance(node.op, Input) else Input(dense_strides(node.shape, orders[node]))
+        copies[node] = replace(node, op=op, args=())
+    for node in sorted((node for node in found if not outside(node)), key=written.__getitem__):
+        copies[node] = Node(
+            node.op, tuple(copies[arg] for arg in node.args), node.shape, node.dtype, node.line
+        )
+    outputs = [node for node in members if node in escaping]
+    fusion = Graph(
+        tuple(copies[node] for node in inputs),
+        tuple(copies.values()),
+        tuple(Output(copies[node], orders[node]) for node in outputs),
+    )
+    return Segment(fusion, tuple(inputs), tuple(outputs), kernel.reason)

@@ -1,0 +1,91 @@
+"""`explain`: the kernels, why the graph was cut there, their schedules, and the bytes that they move."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from textwrap import fill, indent
+
+from plait.auto.heuristics import auto_schedule
+from plait.auto.segment import Segment
+from plait.base.sizes import Size, product
+from plait.cpu.target import Target
+from plait.graph.ir import Cast, Concat, Graph, Input, Map, Node, Reduce
+from plait.graph.printer import format_graph
+from plait.schedule.schedule import Named, Step
+
+
+def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
+    work = [node for node in graph.nodes if isinstance(node.op, Map | Cast | Reduce | Concat)]
+    fused = sum(_moved(part.fusion) for part in segments)
+    apart = sum(_bytes(array) for node in work for array in {node, *node.args} if array.shape)
+    lines = [
+        f"{_count(len(work), 'operation')} in {_count(len(segments), 'kernel')} for {target.name}",
+        f"{_format_bytes(fused)} moved; one operation at a time would move {_format_bytes(apart)}",
+    ]
+    for number, part in enumerate(segments):
+        fusion = part.fusion
+        sources = dict.fromkeys(str(node.line) for node in fusion.nodes if node.args and node.line)
+        lines += ["", f"kernel{number}" + (f", from {', '.join(sources)}" if sources else "")]
+        if number:
+            lines.append(f"  cut because {part.reason or 'it must wait for several earlier kernels'}")
+        read, written = sum(map(_bytes, fusion.inputs)), sum(_bytes(out.node) for out in fusion.outputs)
+        lines.append(f"  reads {_format_bytes(read)}, writes {_format_bytes(written)}")
+        lines.append(indent(format_graph(fusion), "  "))
+        calls = "\n".join(format_steps(auto_schedule(fusion, target).steps))
+        lines += ["  schedule:", indent(calls, "    ")]
+    return "\n".join(lines)
+
+
+def format_steps(steps: Sequence[Step]) -> Iterator[str]:
+    """The calls as Python, with those on one stage chained."""
+    made = {step.result for step in steps}
+
+    def stage(name: str | None) -> str:
+        return "s" if name is None else name if name in made else f"s[{name}]"
+
+    def call(step: Step) -> str:
+        args = [
+            stage(a.name) if isinstance(a, Named) else repr(list(a) if isinstance(a, tuple) else a)
+            for a in step.args
+        ]
+        return f".{step.method}({', '.join(args)})"
+
+    def chain(step: Step) -> object:
+        return (
+            "recompute"
+            if step.method == "recompute"
+            else step
+            if step.result or not step.stage
+            else (step.stage,)
+        )
+
+    for key, chained in groupby(steps, chain):
+        first, *rest = chained
+        if key == "recompute" and rest:
+            values = ", ".join(step.stage or "" for step in (first, *rest))
+            yield fill(f"for v in ({values}):", 100, subsequent_indent=" " * 10) + "\n    s[v].recompute()"
+        else:
+            yield (
+                f"{first.result} = " * bool(first.result)
+                + stage(first.stage)
+                + "".join(map(call, (first, *rest)))
+            )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _bytes(node: Node) -> Size:
+    strides = node.op.strides if isinstance(node.op, Input) else (1,) * len(node.shape)
+    extents = (n for n, stride in zip(node.shape, strides, strict=True) if stride != 0 or n == 0)
+    return product(extents) * node.dtype.itemsize
+
+
+def _moved(fusion: Graph) -> Size:
+    return sum(map(_bytes, (*fusion.inputs, *[output.node for output in fusion.outputs])))
+
+
+def _format_bytes(size: Size) -> str:
+    return f"{size:,} bytes" if isinstance(size, int) else f"{size} bytes"

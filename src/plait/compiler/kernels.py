@@ -1,0 +1,184 @@
+"""Finds or makes the machine code for a fusion: from memory, from disk, from a more general kernel, or anew."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from plait.auto.heuristics import auto_schedule
+from plait.base.errors import ScheduleError
+from plait.base.sizes import Size
+from plait.compiler.generalise import Numbers, Pattern, abstract, abstract_steps, generalise
+from plait.cpu import codegen, jit
+from plait.cpu.target import Target
+from plait.graph.ir import Graph, free_symbols
+from plait.graph.printer import format_graph
+from plait.loops.ir import Kernel
+from plait.loops.passes import run_passes
+from plait.loops.verify import verify_kernel
+from plait.runtime import disk
+from plait.schedule.lower import lower
+from plait.schedule.schedule import Schedule, Step
+
+T = TypeVar("T")
+
+SPECIALISED = 2
+"""How many sets of sizes of one structure may each get a kernel of their own."""
+_REMEMBERED = 32
+
+counts: Counter[str] = Counter()
+
+
+class _Recent(Generic[T]):
+    """A mapping that forgets what was used longest ago."""
+
+    def __init__(self, limit: int = 1024) -> None:
+        self.limit = limit
+        self.entries: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable) -> T | None:
+        if key in self.entries:
+            self.entries.move_to_end(key)
+        return self.entries.get(key)
+
+    def put(self, key: Hashable, value: T) -> T:
+        self.entries[key] = value
+        if len(self.entries) > self.limit:
+            self.entries.popitem(last=False)
+        return value
+
+
+@dataclass(frozen=True)
+class Code:
+    """A compiled kernel. `steps` are `None` if the heuristics chose them for this very fusion."""
+
+    fusion: Graph
+    steps: tuple[Step, ...] | None
+    target: Target
+    loaded: jit.Loaded
+
+    @cached_property
+    def loops(self) -> Kernel:
+        if self.steps is None:
+            return _lower(auto_schedule(self.fusion, self.target))
+        return _lower(_replay(self.fusion, self.steps))
+
+
+@dataclass
+class _Family:
+    """The fusions of one structure that needed a kernel, and the general kernel for each way to schedule them."""
+
+    examples: list[tuple[str, Numbers]] = field(default_factory=list)
+    general: dict[str, list[tuple[Pattern, Code]]] = field(default_factory=dict)
+
+
+class History:
+    """What was compiled before, to generalise from."""
+
+    def __init__(self) -> None:
+        self.families: _Recent[_Family] = _Recent()
+        self.answers: _Recent[tuple[Code, tuple[Size, ...]]] = _Recent()
+
+
+_lock = threading.RLock()
+_loaded: _Recent[tuple[jit.Loaded, str]] = _Recent()
+process_history = History()
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+def clear_memory() -> None:
+    with _lock:
+        for cache in (_loaded, process_history.families, process_history.answers):
+            cache.entries.clear()
+
+
+def code_for(fusion: Graph, target: Target, history: History) -> tuple[Code, tuple[Size, ...]]:
+    """A kernel that computes `fusion`, and the values of its size parameters."""
+    text = format_graph(fusion)
+    with _lock:
+        key = text, target
+        return history.answers.get(key) or history.answers.put(key, _choose(fusion, text, target, history))
+
+
+def _choose(fusion: Graph, text: str, target: Target, history: History) -> tuple[Code, tuple[Size, ...]]:
+    if symbols := free_symbols(fusion):
+        return _specialised(fusion, text, target)[0], tuple(symbol.size for symbol in symbols)
+    structure, numbers = abstract(fusion)
+    family = history.families.get((structure, target)) or history.families.put((structure, target), _Family())
+    if len(family.examples) < SPECIALISED:
+        code, calls = _specialised(fusion, text, target)
+        family.examples.append((calls, numbers))
+        return code, ()
+    steps = auto_schedule(fusion, target).steps
+    calls = abstract_steps(steps)
+    for pattern, code in family.general.get(calls, ()):
+        if (values := pattern.bind(numbers, steps)) is not None:
+            return code, values
+    # Fusions that were scheduled alike keep more in common, such as a short row.
+    alike = [example for other, example in family.examples if other == calls]
+    pattern = generalise(fusion, steps, alike or [example for _, example in family.examples])
+    family.examples = [*family.examples[-_REMEMBERED:], (calls, numbers)]
+    if (values := pattern.bind(numbers, steps)) is not None and (general := _general(pattern, target)):
+        family.general[calls] = [*family.general.get(calls, [])[-_REMEMBERED:], (pattern, general)]
+        return general, values
+    return _specialised(fusion, text, target)[0], ()
+
+
+def _specialised(fusion: Graph, text: str, target: Target) -> tuple[Code, str]:
+    """The kernel for just this fusion, and the calls that scheduled it: a cached one needs no scheduling."""
+    key = disk.key(text, repr(target))
+    if (found := _cached(key)) is None:
+        schedule = auto_schedule(fusion, target)
+        found = _compile(key, schedule, target, abstract_steps(schedule.steps))
+    return Code(fusion, None, target, found[0]), found[1]
+
+
+def _general(pattern: Pattern, target: Target) -> Code | None:
+    key = disk.key(format_graph(pattern.fusion), repr(target), repr(pattern.steps))
+    if (found := _cached(key)) is None:
+        try:
+            schedule = _replay(pattern.fusion, pattern.steps)
+        except ScheduleError:  # it rested on a relation between sizes that the symbols do not keep
+            return None
+        found = _compile(key, schedule, target, "")
+    return Code(pattern.fusion, pattern.steps, target, found[0])
+
+
+def _replay(fusion: Graph, steps: tuple[Step, ...]) -> Schedule:
+    schedule = Schedule(fusion)
+    schedule.replay(steps)
+    return schedule
+
+
+def _lower(schedule: Schedule) -> Kernel:
+    kernel = run_passes(lower(schedule.flow))
+    verify_kernel(kernel)
+    return kernel
+
+
+def _cached(key: str) -> tuple[jit.Loaded, str] | None:
+    """The code and its note. On disk they are the note, a newline, and an object file."""
+    if (found := _loaded.get(key)) is None and (entry := disk.read(key)) is not None:
+        note, _, image = entry.partition(b"\n")
+        found = _loaded.put(key, (jit.load(image, codegen.EXPORTS), note.decode()))
+        counts["disk_hits"] += 1
+    return found
+
+
+def _compile(key: str, schedule: Schedule, target: Target, note: str) -> tuple[jit.Loaded, str]:
+    image = jit.compile_object(codegen.emit(_lower(schedule), target), target)
+    counts["compiles"] += 1
+    disk.write(key, note.encode() + b"\n" + image)
+    return _loaded.put(key, (jit.load(image, codegen.EXPORTS), note))

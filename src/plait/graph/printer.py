@@ -1,0 +1,57 @@
+"""The graph as text. Two graphs that print alike compute alike, so caches are keyed on this text."""
+
+from __future__ import annotations
+
+from plait.base.dtypes import SHORT_NAMES
+from plait.base.sizes import Shape
+from plait.graph.ir import Concat, Constant, Graph, Input, Map, Node, Reduce, SizeValue, Slice, Transpose
+
+
+def names(graph: Graph) -> dict[Node, str]:
+    return {node: f"v{i}" for i, node in enumerate(graph.nodes)}
+
+
+def format_type(node: Node) -> str:
+    return f"{SHORT_NAMES[node.dtype]}{_list(node.shape)}"
+
+
+def op_name(node: Node) -> str:
+    return node.op.name if isinstance(node.op, Map | Reduce) else type(node.op).__name__.lower()
+
+
+def format_graph(graph: Graph) -> str:
+    name = names(graph)
+    lines = [f"graph({', '.join(name[node] for node in graph.inputs)}):"]
+    for node in graph.nodes:
+        operands = ", ".join([name[arg] for arg in node.args] + _attributes(node))
+        lines.append(f"  {name[node]}: {format_type(node)} = {op_name(node)}({operands})")
+    results = [
+        name[out.node] + ("" if list(out.order) == sorted(out.order) else f" in order {_list(out.order)}")
+        for out in graph.outputs
+    ]
+    return "\n".join([*lines, f"  return {', '.join(results)}"])
+
+
+def _list(sizes: Shape) -> str:
+    return f"[{','.join(map(str, sizes))}]"
+
+
+def _attributes(node: Node) -> list[str]:
+    match node.op:
+        case Input(strides):
+            return [f"strides={_list(strides)}"]
+        case Constant(int()) as constant if (value := constant.value(node.dtype)) == value:
+            return [repr(value)]
+        case Constant(bits):  # a run-time parameter, or a NaN, whose sign can be observed
+            return [f"bits={bits}"]
+        case SizeValue(size):
+            return [str(size)]
+        case Reduce(_, axes):
+            return [f"axes={_list(axes)}"]
+        case Transpose(order):
+            return [f"order={_list(order)}"]
+        case Slice(starts, steps):
+            return [f"starts={_list(starts)}", f"steps={_list(steps)}"]
+        case Concat(axis):
+            return [f"axis={axis}"]
+    return []

@@ -1,0 +1,82 @@
+"""Checks that a graph is well formed. Kernels check no bounds, so their safety rests on these rules."""
+
+from __future__ import annotations
+
+from plait.base.dtypes import I64, SHORT_NAMES
+from plait.base.sizes import Shape, Size, product
+from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, Reshape, Slice, Transpose
+from plait.graph.ops import OPS
+from plait.graph.printer import format_type, op_name
+from plait.graph.reductions import REDUCTIONS
+from plait.loops.verify import MalformedError, require
+
+
+def verify_graph(graph: Graph) -> None:
+    seen: set[Node] = set()
+    for node in graph.nodes:
+        require(seen.issuperset(node.args), "a node comes before its argument")
+        if node.dtype not in SHORT_NAMES or not _fits(node):
+            operands = ", ".join(map(format_type, node.args))
+            raise MalformedError(f"{op_name(node)}({operands}) cannot give {node.dtype}{list(node.shape)}")
+        seen.add(node)
+    require(set(graph.inputs) == {n for n in seen if isinstance(n.op, Input)}, "the inputs are not listed")
+    results = {output.node for output in graph.outputs}
+    require(len(results) == len(graph.outputs) and results <= seen - set(graph.inputs), "a bad output")
+    for output in graph.outputs:
+        require(sorted(output.order) == list(range(len(output.node.shape))), "a bad output order")
+
+
+def _may_equal(a: Size, b: Size) -> bool:
+    """Symbolic sizes that differ are equal by an assumption, which the tracer checks at each call."""
+    return a == b or not (isinstance(a, int) and isinstance(b, int))
+
+
+def _same(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(_may_equal, a, b))
+
+
+def _stretches(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a == 1 or _may_equal(a, b) for a, b in pairs)
+
+
+def _fits(node: Node) -> bool:
+    shape = node.shape
+    match node.op, node.args:
+        case Input(strides), ():
+            return len(strides) == len(shape)
+        case _, ():
+            return shape == ()
+        case Map(name), args:
+            return name in OPS and all(_stretches(arg.shape, shape) for arg in args)
+        case Cast(), (arg,):
+            return _same(arg.shape, shape)
+        case Reduce(name, axes), (arg,):
+            kept = tuple(1 if axis in axes else n for axis, n in enumerate(arg.shape))
+            dropped = tuple(n for axis, n in enumerate(arg.shape) if axis not in axes)
+            dtype = I64 if REDUCTIONS[name].positional else arg.dtype
+            return (
+                len(dropped) < len(kept)
+                and node.dtype == dtype
+                and (_same(shape, kept) or _same(shape, dropped))
+            )
+        case _, args if any(arg.dtype != node.dtype for arg in args):
+            return False
+        case Broadcast(), (arg,):
+            return _stretches(arg.shape, shape)
+        case Reshape(), (arg,):
+            return _may_equal(product(arg.shape), product(shape))
+        case Transpose(order), (arg,):
+            return sorted(order) == list(range(len(arg.shape))) and _same(
+                tuple(arg.shape[a] for a in order), shape
+            )
+        case Slice(starts, steps), (arg,):
+            return 0 in shape or all(
+                not (isinstance(end, int) and isinstance(extent, int)) or 0 <= end < extent
+                for start, step, n, extent in zip(starts, steps, shape, arg.shape, strict=True)
+                for end in (start, start + step * (n - 1))
+            )
+        case Concat(axis), args:
+            length = sum(arg.shape[axis] for arg in args)
+            return all(_same((*arg.shape[:axis], length, *arg.shape[axis + 1 :]), shape) for arg in args)
+    return False

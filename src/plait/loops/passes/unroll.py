@@ -1,0 +1,27 @@
+"""Writes out the iterations of unrolled loops, and makes every other loop serial or a block loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from plait.loops.ir import Block, For, Statement, allocate, allocated, is_block, map_blocks
+from plait.loops.substitute import substitute
+
+MAX_TRIPS = 256
+"""A longer loop stays rolled: compiling it would take long, and its code would not fit a cache."""
+
+
+def unroll(block: Block) -> Block:
+    result: list[Statement] = []
+    for statement in block:
+        match statement:
+            case For(var, int(stop), kind, body) if stop == 1 or (kind == "unroll" and stop <= MAX_TRIPS):
+                buffers, body = allocated(unroll(body))
+                result += allocate(buffers, tuple(s for i in range(stop) for s in substitute(body, {var: i})))
+            case For(kind=kind, body=body):
+                result.append(
+                    replace(statement, kind=kind if is_block(kind) else "serial", body=unroll(body))
+                )
+            case _:
+                result.append(map_blocks(statement, unroll))
+    return tuple(result)

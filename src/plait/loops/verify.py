@@ -1,0 +1,107 @@
+"""Checks that a kernel is well formed. A failure is a fault of the compiler, never of the user."""
+
+from __future__ import annotations
+
+from plait.base.dtypes import BOOL, HALVES, I64
+from plait.base.sizes import Size, Symbol, symbols
+from plait.loops.expr import (
+    PRIMITIVES,
+    Buffer,
+    Call,
+    Expr,
+    Holds,
+    Index,
+    Load,
+    Prim,
+    Shuffle,
+    Var,
+    subexpressions,
+)
+from plait.loops.ir import Accumulate, Allocate, Block, For, If, Kernel, Let, Store, expressions
+
+_Scope = frozenset[Symbol | Buffer | Var]
+
+
+class MalformedError(AssertionError):
+    """An IR breaks one of its invariants."""
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise MalformedError(problem)
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    _block(kernel.body, frozenset([*kernel.buffers, *kernel.sizes]))
+
+
+def _block(block: Block, scope: _Scope) -> None:
+    for statement in block:
+        for expr in subexpressions(*expressions(statement)):
+            _expr(expr, scope)
+        match statement:
+            case For(var, stop, _, body):
+                require(var not in scope, f"loop variable {var} is bound twice")
+                _sizes(scope, stop)
+                _block(body, scope | {var})
+            case If(condition, body, otherwise):
+                require((condition.dtype, condition.lanes) == (BOOL, 1), "a condition is not one bool")
+                _block(body, scope)
+                _block(otherwise, scope)
+            case Allocate(buffer, body):
+                require(buffer.size is not None, f"{buffer.name} has no size")
+                _sizes(scope, buffer.size or 0)
+                _block(body, scope | {buffer})
+            case Let(var, value):
+                require(
+                    (var.dtype, var.lanes) == (value.dtype, value.lanes), f"{var.name} has the wrong type"
+                )
+                scope |= {var}
+            case Store(buffer, at, value, mask):
+                _write(buffer, at, value, mask, scope)
+            case Accumulate(_, buffers, at, values, mask):
+                for buffer, value in zip(buffers, values, strict=True):
+                    _write(buffer, at, value, mask, scope)
+
+
+def _sizes(scope: _Scope, *sizes: Size) -> None:
+    require(symbols(*sizes) <= scope, f"a symbol in {sizes} is not bound")
+
+
+def _access(buffer: Buffer, at: Expr, mask: Expr | None, scope: _Scope) -> None:
+    require(buffer in scope, f"{buffer.name} is used outside its allocation")
+    require(at.dtype == I64, f"an index into {buffer.name} is not int64")
+    if mask is not None:
+        require(mask.dtype == BOOL and mask.lanes in (1, at.lanes), f"a mask on {buffer.name} does not fit")
+
+
+def _write(buffer: Buffer, at: Expr, value: Expr, mask: Expr | None, scope: _Scope) -> None:
+    _access(buffer, at, mask, scope)
+    require(buffer.memory != "input", f"input {buffer.name} is written")
+    require(value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name} of {buffer.dtype}")
+    require(value.lanes in (1, at.lanes), f"a store into {buffer.name} has the wrong number of lanes")
+
+
+def _expr(expr: Expr, scope: _Scope) -> None:
+    dtypes = [arg.dtype for arg in expr.args]
+    if expr.args and not isinstance(expr, Shuffle):
+        require({arg.lanes for arg in expr.args} - {1} == {expr.lanes} - {1}, "operands differ in lanes")
+    match expr:
+        case Index(base=base, stride=stride) | Holds(base=base, stride=stride):
+            _sizes(scope, base, stride)
+        case Var(name=name):
+            require(expr in scope, f"{name} is used outside its block")
+        case Load(buffer=buffer, args=(at, *mask)):
+            _access(buffer, at, mask[0] if mask else None, scope)
+        case Prim(name="select" | "choose"):
+            require(dtypes == [BOOL, expr.dtype, expr.dtype], f"select of {dtypes}")
+        case Prim(name="bitcast"):
+            require(dtypes[0].itemsize == expr.dtype.itemsize, f"bitcast of {dtypes[0]} to {expr.dtype}")
+        case Prim(name=name) if name != "cast":
+            require(name in PRIMITIVES, f"{name} is no primitive")
+            require(len(set(dtypes)) == 1 and dtypes[0] not in HALVES, f"{name} of {dtypes}")
+        case Call(function=function):
+            require(tuple(dtypes) == function.param_dtypes, f"{function.name} of {dtypes}")
+        case Shuffle(picks=picks, args=args):
+            require(len({(arg.dtype, arg.lanes) for arg in args}) == 1, "shuffled operands differ")
+            require(all(0 <= pick < len(args) * args[0].lanes for pick in picks), "a shuffle picks no lane")

@@ -1,0 +1,166 @@
+"""Axes: how splits and merges derive a stage's loops from its dimensions, and the indices this implies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeAlias
+
+from plait.base.sizes import Size, Symbol, cdiv, dot, exact_quotient
+from plait.loops.ir import Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Dim:
+    number: int
+    extent: Size
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """`whole` cut into `outer` runs of `inner`. The last runs may reach past its end."""
+
+    whole: Origin
+    outer: Size
+    inner: Size
+    fixed: bool  # the inner extent is a constant of the schedule, whatever the shapes are
+
+    @property
+    def parts(self) -> tuple[Part, Part]:
+        return Part(self, False, self.outer), Part(self, True, self.inner)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    split: Split
+    is_inner: bool
+    extent: Size
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    outer: Origin
+    inner: Origin
+    extent: Size
+
+
+Origin: TypeAlias = Dim | Part | Merged
+Indices: TypeAlias = dict[Origin, Size]
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """One loop of a stage."""
+
+    origin: Origin
+    reduced: bool = False
+    kind: Kind = "serial"
+
+    @property
+    def extent(self) -> Size:
+        return self.origin.extent
+
+    def __str__(self) -> str:
+        notes = ["reduced"] * self.reduced + [self.kind] * (self.kind != "serial")
+        return f"{self.extent}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, Part]:
+    other = cdiv(origin.extent, factor)
+    return (Split(origin, other, factor, fixed) if inner else Split(origin, factor, other, False)).parts
+
+
+def merge(outer: Origin, inner: Origin) -> Merged:
+    return Merged(outer, inner, outer.extent * inner.extent)
+
+
+def sources(origin: Origin) -> tuple[Origin, ...]:
+    match origin:
+        case Part(cut):
+            return (cut.whole,)
+        case Merged(outer, inner):
+            return outer, inner
+    return ()
+
+
+def translate(origin: Origin, dims: Mapping[Dim, Dim]) -> Origin | None:
+    """The same splits and merges of the corresponding dimensions, if each has one."""
+    match origin:
+        case Part(cut):
+            whole = translate(cut.whole, dims)
+            return whole and replace(origin, split=replace(cut, whole=whole))
+        case Merged(outer, inner, extent):
+            first, second = translate(outer, dims), translate(inner, dims)
+            return first and second and Merged(first, second, extent)
+    return dims.get(origin)
+
+
+def loop_variable(depth: int, extent: Size) -> Symbol:
+    """Loops are named by depth, so two stages that may share a loop have the very same variable for it."""
+    return Symbol(f"i{depth}", 0, extent)
+
+
+def loop_index(depth: int, extent: Size) -> Size:
+    return 0 if extent == 1 else loop_variable(depth, extent).size
+
+
+@lru_cache(maxsize=1024)
+def resolve(axes: tuple[Axis, ...], skip_reduced: bool = False) -> tuple[Indices, tuple[Size, ...]]:
+    """The index of everything that the loops determine, and what is negative past the end of a split."""
+    known: Indices = {}
+    predicates: list[Size] = []
+
+    def learn(origin: Origin, index: Size) -> None:
+        known[origin] = index
+        match origin:
+            case Merged(outer, inner):
+                learn(outer, index // inner.extent)
+                learn(inner, index % inner.extent)
+            case Part(cut) if all(part in known for part in cut.parts):
+                whole = dot([known[part] for part in cut.parts], (cut.inner, 1))
+                if cut.inner == 0 or exact_quotient(cut.whole.extent, cut.inner) != cut.outer:
+                    predicates.append(cut.whole.extent - 1 - whole)
+                learn(cut.whole, whole)
+
+    for depth, axis in enumerate(axes):
+        if not (skip_reduced and axis.reduced):
+            learn(axis.origin, loop_index(depth, axis.extent))
+    return known, tuple(predicates)
+
+
+def derive(origin: Origin, known: Indices) -> Size:
+    """The index along `origin` of the point whose indices along its ancestors are `known`."""
+    if origin.extent == 1:
+        return 0
+    if origin in known:
+        return known[origin]
+    if isinstance(origin, Merged):
+        return dot((derive(origin.outer, known), derive(origin.inner, known)), (origin.inner.extent, 1))
+    assert isinstance(origin, Part)
+    whole = derive(origin.split.whole, known)
+    return whole % origin.split.inner if origin.is_inner else whole // origin.split.inner
+
+
+def replay(reference: Iterable[Axis], dims: Mapping[Dim, Dim], base: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """Axes derived from `base` that follow `reference` as far as they can; what is left of `base` comes last."""
+    given = {axis.origin: axis.reduced for axis in base}
+
+    def reduced(origin: Origin) -> bool | None:
+        """`None` if it does not derive from `base`, or merges a reduced axis with one that is not."""
+        if origin in given:
+            return given[origin]
+        found = {reduced(source) for source in sources(origin)}
+        return found.pop() if len(found) == 1 else None
+
+    wanted = [translate(axis.origin, dims) for axis in reference]
+    chosen = [origin for origin in wanted if origin is not None and reduced(origin) is not None]
+    used: dict[Origin, None] = {}
+    pending = list(chosen)
+    while pending:
+        used[origin := pending.pop()] = None
+        if origin not in given:
+            pending += sources(origin)
+    halves = [part for o in used if isinstance(o, Part) and o not in given for part in o.split.parts]
+    rest = [origin for origin in (*given, *halves) if origin not in used]
+    return tuple(Axis(origin, bool(reduced(origin))) for origin in chosen + rest)

@@ -1,0 +1,261 @@
+"""From a schedule to the loop IR. This is the only road from a graph to loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from plait.base.dag import postorder
+from plait.base.dtypes import BOOL, DType
+from plait.base.sizes import Shape, Size, Symbol, dense_strides, dot, product, substitute
+from plait.graph.indexing import Element, piece_starts, result_dimensions
+from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
+from plait.graph.ops import scalar_form
+from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
+from plait.loops.expr import Buffer, Expr, const, holds, index, load, select
+from plait.loops.ir import (
+    Accumulate,
+    Block,
+    Fold,
+    For,
+    Kernel,
+    Kind,
+    State,
+    Statement,
+    Store,
+    allocate,
+    is_block,
+)
+from plait.loops.passes.bound import guarded
+from plait.loops.substitute import both, fold, live
+from plait.schedule.axes import Part, loop_index, loop_variable, resolve
+from plait.schedule.flow import Flow, Nest
+from plait.schedule.memory import memory_of
+from plait.schedule.sorting import Loop, Tree, sort_stages
+
+
+def lower(flow: Flow) -> Kernel:
+    tree, _ = sort_stages(flow)
+    lowering = _Lowering(flow, tree)
+    graph = flow.graph
+    arguments = [lowering.buffers[node][0] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
+    return Kernel(tuple(arguments), free_symbols(graph), lowering.block(tree, 0))
+
+
+def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
+    """Append to `kinds` the kind of every loop of every stage: a shared loop has the one that is not serial."""
+    for loop in tree:
+        if isinstance(loop, Loop):
+            wishes = {flow[node].axes[loop.depth].kind: node for node in loop.stages}
+            (kind, node), *others = [wish for wish in wishes.items() if wish[0] != "serial"] or wishes.items()
+            if others:
+                problem = f"axis {loop.depth} is {kind}, but {flow.describe(others[0][1])} shares that loop"
+                raise flow.error(node, f"{problem} and makes it {others[0][0]}")
+            if in_vector and (kind == "vector" or is_block(kind)):
+                raise flow.error(node, f"axis {loop.depth} is {kind}, inside a vector axis")
+            for stage in loop.stages:
+                kinds[stage].append(kind)
+            loop_kinds(flow, loop.body, kinds, in_vector or kind == "vector")
+
+
+class _Lowering:
+    def __init__(self, flow: Flow, tree: Tree) -> None:
+        self.flow = flow
+        self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
+        loop_kinds(flow, tree, self.kinds)
+        self.strides = {node: node.op.strides for node in flow.graph.inputs if isinstance(node.op, Input)}
+        self.strides |= {out.node: dense_strides(out.node.shape, out.order) for out in flow.graph.outputs}
+        self.buffers: dict[Node, tuple[Buffer, ...]] = {
+            node: (Buffer(flow[node].name, node.dtype, "output" if node in flow.outputs else "input"),)
+            for node in self.strides
+        }
+        self.folds: dict[Node, Fold] = {}
+        self.accumulators: dict[Node, tuple[Buffer, ...]] = {}
+        self.values: dict[object, dict[Element, Expr]] = {}
+        for node in flow.stages():
+            self.declare(node)
+
+    def declare(self, node: Node) -> None:
+        nest, dtypes = self.flow[node], [node.dtype]
+
+        def buffers(name: str, of: list[DType], position: int) -> tuple[Buffer, ...]:
+            size = product(axis.extent for axis in nest.axes[position:] if not axis.reduced)
+            return tuple(Buffer(f"{name}{k or ''}", dtype, "local", size, True) for k, dtype in enumerate(of))
+
+        if isinstance(nest.op, Reduce):
+            source = nest.args[0]
+            dtype = self.folds[source].neutral[0].dtype if self.flow[source].partial else source.dtype
+            self.folds[node] = REDUCTIONS[nest.op.name].fold(dtype, _is_long(nest))
+            state = [part.dtype for part in self.folds[node].neutral]
+            self.accumulators[node] = buffers(f"{nest.name}_acc", state, nest.first_reduced)
+            dtypes = state if nest.partial else dtypes
+        if node not in self.buffers:
+            memory = memory_of(self.flow, node, self.kinds)
+            self.buffers[node] = tuple(
+                replace(b, memory=memory) for b in buffers(nest.name, dtypes, nest.store)
+            )
+
+    def block(self, tree: Tree, depth: int) -> Block:
+        body: list[Statement] = []
+        scratch: list[Buffer] = []
+        for item in tree:
+            for node in item.stages if isinstance(item, Loop) else (item,):
+                if self.flow[node].store == depth and node not in self.strides:
+                    scratch += self.buffers[node]
+            if not isinstance(item, Loop):
+                body += self.compute(item)
+                continue
+            starting = [n for n in item.stages if n in self.folds and self.flow[n].first_reduced == depth]
+            scratch += [buffer for node in starting for buffer in self.accumulators[node]]
+            for node in starting:
+                body += self.around(node, self.initialise(node))
+            body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1))
+            for node in starting:
+                body += self.around(node, self.finish(node))
+        return allocate(scratch, tuple(body))
+
+    def loop(self, node: Node, depth: int, body: Block) -> Block:
+        extent = self.flow[node].axes[depth].extent
+        if extent == 1:
+            return body
+        return live(For(loop_variable(depth, extent), extent, self.kinds[node][depth], body))
+
+    def around(self, node: Node, body: Block) -> Block:
+        """`body` for every element of a reduction's accumulator."""
+        nest = self.flow[node]
+        body = guarded(body, list(resolve(nest.axes, skip_reduced=True)[1]))
+        for depth in reversed(range(nest.first_reduced, len(nest.axes))):
+            if not nest.axes[depth].reduced:
+                body = self.loop(node, depth, body)
+        return body
+
+    def initialise(self, node: Node) -> Block:
+        at = index(_offset(self.flow[node], self.flow[node].first_reduced))
+        pairs = zip(self.accumulators[node], self.folds[node].neutral, strict=True)
+        return tuple(Store(buffer, at, neutral, None, node.line) for buffer, neutral in pairs)
+
+    def finish(self, node: Node) -> Block:
+        nest = self.flow[node]
+        assert isinstance(nest.op, Reduce)
+        at = index(_offset(nest, nest.first_reduced))
+        state: State = tuple(load(buffer, at) for buffer in self.accumulators[node])
+        return self.store(node, state if nest.partial else REDUCTIONS[nest.op.name].results(state))
+
+    def store(self, node: Node, values: State) -> Block:
+        nest = self.flow[node]
+        if node in self.strides:
+            known = resolve(nest.axes)[0]
+            dims = result_dimensions(nest.op, len(node.shape), len(nest.dims))
+            at = dot([0 if k is None else known[nest.dims[k]] for k in dims], self.strides[node])
+        else:
+            at = _offset(nest, nest.store)
+        pairs = zip(self.buffers[node], values, strict=True)
+        return tuple(Store(b, index(at), value.cast(b.dtype), None, node.line) for b, value in pairs)
+
+    def compute(self, node: Node) -> Block:
+        """The statement at the heart of a stage's nest."""
+        nest = self.flow[node]
+        point = nest.point()
+        reads = self.flow.direct_reads(node)
+        if not isinstance(nest.op, Reduce):
+            here = Element(node, tuple(symbol.size for symbol in nest.symbols))
+            body = self.store(node, (self.apply(here, self.evaluate(node, reads), point),))
+        else:
+            combine = self.folds[node]
+            if self.flow[reads[0].node].partial:
+                state = self.load(node, reads[0], point)
+            else:
+                reduced = [nest.symbols[k] for k in nest.op.axes]
+                position = dot(
+                    [point[s] for s in reduced], dense_strides(tuple(s.limit or 0 for s in reduced))
+                )
+                value = self.evaluate(node, reads)[0].cast(combine.neutral[0].dtype)
+                state = REDUCTIONS[nest.op.name].start(value, index(position))
+            state = tuple(part.cast(like.dtype) for part, like in zip(state, combine.neutral, strict=True))
+            at = index(_offset(nest, nest.first_reduced))
+            body = (Accumulate(combine, self.accumulators[node], at, state, None, node.line),)
+        return guarded(body, list(resolve(nest.axes)[1]))
+
+    def evaluate(self, stage: Node, elements: list[Element]) -> list[Expr]:
+        """The elements as expressions of `stage`'s loop variables, with recomputed values written out."""
+        nest = self.flow[stage]
+        point = nest.point()
+        values = self.values.setdefault((nest.dims, nest.axes), {})  # stages with equal loops share work
+        below: dict[Element, list[Element] | None] = {}
+
+        def children(element: Element) -> list[Element]:
+            below[element] = None if element in values else self.flow.expand(element)
+            return below[element] or []
+
+        for element in postorder(elements, children):
+            if (args := below[element]) is not None:
+                values[element] = self.apply(element, [values[arg] for arg in args], point)
+            elif element not in values:
+                values[element] = self.load(stage, element, point)[0]
+        return [values[element] for element in elements]
+
+    def load(self, stage: Node, element: Element, point: dict[Symbol, Size]) -> State:
+        if element.node in self.strides:
+            at = substitute(dot(element.point, self.strides[element.node]), point)
+        else:
+            nest = self.flow[element.node]
+            at = _offset(nest, nest.store, self.flow.locate(stage, element))
+        mask = None
+        for guard in element.guards:
+            mask = both(mask, holds(substitute(guard, point)))
+        return tuple(fold(load(buffer, index(at), mask)) for buffer in self.buffers[element.node])
+
+    def apply(self, element: Element, args: list[Expr], point: dict[Symbol, Size]) -> Expr:
+        nest, dtype = self.flow[element.node], element.node.dtype
+        match nest.op:
+            case Constant(int()) as constant:
+                return const(constant.value(dtype), dtype)
+            case Constant(bits):
+                whole = index(bits)
+                return (
+                    whole.ne(0)
+                    if dtype == BOOL
+                    else whole.cast(np.dtype(f"i{dtype.itemsize}")).bitcast(dtype)
+                )
+            case SizeValue(size):
+                return index(size)
+            case Map(name):
+                return scalar_form(name, tuple(args), dtype)
+            case Cast():
+                return args[0].cast(dtype)
+            case Concat(axis):
+                starts = piece_starts(nest.args, axis)
+                return _pick(args, 0, lambda k: holds(substitute(element.point[axis] - starts[k], point)))
+        return args[0]
+
+
+def _pick(pieces: list[Expr], first: int, reached: Callable[[int], Expr]) -> Expr:
+    """The last piece that is `reached`, by bisection."""
+    if not (half := len(pieces) // 2):
+        return pieces[0]
+    low, high = _pick(pieces[:half], first, reached), _pick(pieces[half:], first + half, reached)
+    return fold(select(reached(first + half), high, low, lazy=True))
+
+
+def _offset(nest: Nest, position: int, place: Shape | None = None) -> Size:
+    """Scratch is laid out like the loops that write it: those from `position` on that are not reduced."""
+    kept = [k for k in range(position, len(nest.axes)) if not nest.axes[k].reduced]
+    indices = [loop_index(k, nest.axes[k].extent) if place is None else place[k] for k in kept]
+    return dot(indices, dense_strides(tuple(nest.axes[k].extent for k in kept)))
+
+
+def _is_long(nest: Nest) -> bool:
+    """Whether a reduction's chain may be long.
+
+    This goes by how the axes were made and not by their extents, so that a kernel for constant sizes
+    and one for run-time sizes give the same bits.
+    """
+    chain: Size = 1
+    for axis in nest.axes:
+        if axis.reduced and axis.kind != "vector":
+            if not (isinstance(axis.origin, Part) and axis.origin.is_inner and axis.origin.split.fixed):
+                return True
+            chain *= axis.extent
+    return not (isinstance(chain, int) and chain <= SHORT_CHAIN)
