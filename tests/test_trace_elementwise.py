@@ -70,7 +70,7 @@ FORMULAS = cases("""
     np.isclose(x, x[0]), np.isclose(x, 3, atol=2), np.isclose(x / 0, x / 0, equal_nan=True)
     np.nan_to_num(x), np.nan_to_num(x // 1 / (x // 3 * 0), nan=1, posinf=2)
     np.isposinf(x / 0), np.isneginf(x / 0)
-    np.zeros_like(x), np.ones_like(x, "i1"), np.full_like(x, 2.5), np.full_like(x, x[0], shape=(2, 4))
+    np.zeros_like(x), np.ones_like(x, "i1"), np.full_like(x, -2.5), np.full_like(x, x[0], shape=(2, 4))
     np.diff(x), np.diff(x, 2, 0), np.diff(x, 0)
     x[0, 0] + 1, x[0, 0, ...] + 1, x[0, 0] * x[1, 1]
     x + x[:2]

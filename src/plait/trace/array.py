@@ -120,7 +120,7 @@ class Traced:
                 return tuple(map(self.tracer.extent, self.extents))
             case "size" | "nbytes":
                 return self.tracer.extent(product(self.extents) * (1 if name == "size" else self.itemsize))
-            case "itemsize" | "device" | "__array_priority__" | "__array_namespace__":
+            case "itemsize" | "device" | "__array_priority__":
                 return getattr(self.dummy(), name)
         attribute = getattr(self.__class__, name, None)
         if attribute is None or name in Traced.__slots__:
@@ -142,6 +142,9 @@ class Traced:
             check_owner(self.tracer)
             raise unfused(f"{function.__module__}.{function.__name__}".replace("numpy.", "np."))
         return record(self.tracer, RULES[function], *args, **kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> object:
+        return self.tracer.namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._needs_value(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -190,14 +191,15 @@ def _same(a: Any, b: Any) -> bool:
 def condition(
     sources: Sequence[Term], guards: Mapping[Term, object], assume: Assumptions
 ) -> Condition | None:
+    assumed = functools.lru_cache(256)(lambda items: assume.hold(dict(items)))
     if not guards:
-        return (lambda _, sizes: assume.hold(sizes)) if assume.facts else None
+        return (lambda _, sizes: assumed(tuple(sizes.items()))) if assume.facts else None
     outcomes = replay((SIZES, *sources), list(guards), {})
     expected = list(guards.values())
 
     @_quietly
     def holds(values: Sequence[object], sizes: Sizes) -> bool:
-        if assume.facts and not assume.hold(sizes):
+        if assume.facts and not assumed(tuple(sizes.items())):
             return False
         try:
             return all(map(_same, outcomes(sizes, *values), expected))

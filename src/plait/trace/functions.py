@@ -61,6 +61,10 @@ def copy(tracer: Tracer, a: Traced, order: Any = "K", subok: bool = False) -> Tr
     return result
 
 
+def _as_full_does(value: Any, dtype: Any) -> Any:
+    return np.full((), value, dtype)
+
+
 @rule(np.full_like)
 def full_like(
     tracer: Tracer,
@@ -86,7 +90,9 @@ def full_like(
     if len(shape) != array.ndim:
         fortran = order == "F" or (order == "A" and layout.is_fortran(array.layout))
         axes = tuple(range(len(shape)))[:: -1 if fortran else 1]
-    return Traced(tracer, fill(tracer, tracer.node(value, dtype), shape), dense_strides(shape, axes))
+    return Traced(
+        tracer, fill(tracer, tracer.node(value, dtype, _as_full_does), shape), dense_strides(shape, axes)
+    )
 
 
 def _filled_with(value: int, tracer: Tracer, a: Any, *args: Any, **options: Any) -> Traced:

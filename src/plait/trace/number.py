@@ -148,9 +148,9 @@ def pinned(value: Any) -> Any:
     """`value` with real numbers for the stand-ins in it. The trace then holds for those values only."""
     if isinstance(value, Number):
         return _exact(_identity, value)
-    if type(value) in (tuple, list):
-        return type(value)(map(pinned, value))
-    return {key: pinned(item) for key, item in value.items()} if type(value) is dict else value
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(pinned, value))
+    return {key: pinned(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def compute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Number:

@@ -46,6 +46,7 @@ class Tracer:
 
     def __init__(self, on_constant: Callable[[Any], object] | None = None) -> None:
         self.on_constant = on_constant
+        self.namespace: object = np  # what `x.__array_namespace__()` gives
         self.recording = False
         self.refusal: TraceError | None = None
         self.line: Line | None = None
