@@ -119,7 +119,8 @@ def fits() -> dict[str, Fit]:
             of_root(lambda r: (mp.tan(r) - r) ** 2 / (r**3 * mp.tan(r))),
         ),
         "arcsin": odd_fit("arcsin(x) = x + x**3 P(x**2)", (5, 12), one / 2, mp.asin),
-        "arctan": odd_fit("arctan(x) = x + x**3 P(x**2)", (9, 20), one, mp.atan),
+        # The margin is one with which arctan(1) comes out as the float nearest pi/4, in both precisions.
+        "arctan": odd_fit("arctan(x) = x + x**3 P(x**2)", (9, 20), mpf("1.01"), mp.atan),
         "tanh": Fit(
             "tanh(x) = x - x**3 / P(x**2)",
             (4, 8),
@@ -171,7 +172,8 @@ def remez(rows: Sequence[Sequence[mpf]], goals: Sequence[mpf]) -> list[mpf]:
             return coefficients
         # The next nodes are peaks of alternating sign, none below the level, with the highest among them.
         high = [i for i, size in enumerate(sizes) if size > abs(level) * mpf("0.999999")]
-        nodes = [max(run, key=sizes.__getitem__) for _, run in groupby(high, lambda i: errors[i] > 0)]
+        positive = [error > 0 for error in errors]
+        nodes = [max(run, key=sizes.__getitem__) for _, run in groupby(high, positive.__getitem__)]
         while len(nodes) > terms + 1:
             nodes.pop(0 if sizes[nodes[0]] < sizes[nodes[-1]] else -1)
     raise ArithmeticError("the Remez exchange did not converge")
@@ -259,8 +261,8 @@ def source() -> str:
     header = [
         '"""Written by tools/fit_coefficients.py. Change that, not this.',
         "",
-        "Polynomials list their lowest coefficient first. An error is what the polynomial adds to the relative",
-        "error of the result, in units of 2**-24 or 2**-53.",
+        "Polynomials list their lowest coefficient first. An error is what the polynomial adds to the",
+        "relative error of the result, in units of 2**-24 or 2**-53.",
         '"""',
         "",
         "# fmt: off",

@@ -109,7 +109,7 @@ def scale(x: Expr, n: Expr) -> Expr:
     return x * exponent_from(half.bitcast(x.dtype)) * exponent_from((both - half).bitcast(x.dtype))
 
 
-def horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
+def _horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     *lower, second, top = coefficients
     total = fma(x, top, second)
     for coefficient in reversed(lower):
@@ -120,14 +120,14 @@ def horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
 def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     """The polynomial with these coefficients, lowest first.
 
-    A long one runs as two chains, even and odd, which nearly halves its latency for one more multiplication.
+    A long one takes its upper terms in pairs, which nearly halves its latency for one more multiplication.
     The lowest terms decide the rounding error, and stay in Horner's order.
     """
     if len(coefficients) < 10:
-        return horner(x, coefficients)
-    square = x * x
-    upper = fma(horner(square, coefficients[4::2]), x, horner(square, coefficients[3::2]))
-    return horner(x, [*coefficients[:3], upper])
+        return _horner(x, coefficients)
+    lowest = 4 - len(coefficients) % 2
+    pairs = [_horner(x, coefficients[i : i + 2]) for i in range(lowest, len(coefficients), 2)]
+    return _horner(x, [*coefficients[:lowest], _horner(x * x, pairs)])
 
 
 def exact_product(a: Expr, b: Operand) -> tuple[Expr, Expr]:

@@ -51,7 +51,7 @@ def cosh(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    """a - a**3 / d with a = min(|x|, 1). Below 1, d is a polynomial, and above, it is (exp(2 |x|) + 1) / 2."""
+    """a - a**3 / d with a = min(|x|, 1). d is a polynomial below 1, and (exp(2 |x|) + 1) / 2 above."""
     form = format_of(x)
     size = abs(x)
     held = at_most(size, form.fraction_bits / 2)

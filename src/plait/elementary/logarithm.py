@@ -1,4 +1,4 @@
-"""The logarithms: x = 2**k (1 + f) with 1 + f within a factor of sqrt(2) of 1, so log(x) = k log(2) + log(1 + f)."""
+"""The logarithms: x = 2**k (1 + f) with 1 + f between sqrt(1/2) and sqrt(2)."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from plait.base.dtypes import F32, I32
 from plait.elementary.floats import (
     bits,
-    cold,
     constants,
     exact_product,
     format_of,
@@ -16,7 +15,7 @@ from plait.elementary.floats import (
     polynomial,
     sign_of,
 )
-from plait.loops.expr import Expr, fma, select
+from plait.loops.expr import Expr, const, fma, select
 
 
 def split(x: Expr) -> tuple[Expr, Expr]:
@@ -42,7 +41,8 @@ def split_any(x: Expr) -> tuple[Expr, Expr]:
 
 def or_special(x: Expr, result: Expr) -> Expr:
     """`result` where x is positive and finite. Elsewhere log(x), which is the same in any base."""
-    return select(x > 0, select(x < math.inf, result, x), select(x.eq(0), x - math.inf, math.nan))
+    pole = const(-math.inf, x.dtype)
+    return select(x > 0, select(x < math.inf, result, x), select(x.eq(0), pole, math.nan))
 
 
 def _beyond_linear(f: Expr) -> tuple[Expr, Expr]:
@@ -75,27 +75,32 @@ def _decimal(k: Expr, f: Expr) -> Expr:
     return fma(k, octave, fma(f, high, fma(a * b, high, fma(f, low, k * octave_low))))
 
 
-def _logarithm(name: str, combine: Callable[[Expr, Expr], Expr]) -> Callable[[Expr], Expr]:
-    of_any = cold(f"{name}_rare", lambda x: or_special(x, combine(*split_any(x))))
-
-    def formula(x: Expr) -> Expr:
-        form = format_of(x)
-        least = form.bits_of(form.least_normal)
-        rare = bits(x) - least >= form.bits_of(math.inf) - least
-        return select(rare, of_any[x.dtype](x), combine(*split(x)), lazy=True)
-
-    return formula
+def _logarithm(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Zeros are too common, in data and in masked tails, for a cold function: they get an inline branch."""
+    form = format_of(x)
+    usual = combine(*split(x))
+    k, f = split(x * 2.0**form.width)
+    unusual = or_special(x, select(x < form.least_normal, combine(k - form.width, f), usual))
+    least = form.bits_of(form.least_normal)
+    return select(bits(x) - least >= form.bits_of(math.inf) - least, unusual, usual, lazy=True)
 
 
-log = _logarithm("log", _natural)
-log2 = _logarithm("log2", _binary)
-log10 = _logarithm("log10", _decimal)
+def log(x: Expr) -> Expr:
+    return _logarithm(x, _natural)
+
+
+def log2(x: Expr) -> Expr:
+    return _logarithm(x, _binary)
+
+
+def log10(x: Expr) -> Expr:
+    return _logarithm(x, _decimal)
 
 
 def corrected(k: Expr, f: Expr, correction: Expr) -> Expr:
     """log(2**k (1 + f)) + correction, where that is the relative error of a rounded argument."""
     high, low = constants("ln2", f)
-    return fma(k, high, f) + fma(*_beyond_linear(f), fma(k, low, correction))
+    return fma(k, high, f + fma(*_beyond_linear(f), fma(k, low, correction)))
 
 
 def log1p(x: Expr) -> Expr:

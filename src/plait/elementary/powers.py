@@ -55,7 +55,7 @@ def cbrt(x: Expr) -> Expr:
 
 
 def hypot(x: Expr, y: Expr) -> Expr:
-    """Scaled by the larger operand's power of two, so that no square overflows and none that matters is lost."""
+    """Scaled by the larger operand's power of two, so that squares neither overflow nor vanish."""
     form = format_of(x)
     a, b = abs(x), abs(y)
     large, small = prim("max", a, b), prim("min", b, a)  # a NaN in either operand reaches one of these

@@ -21,8 +21,9 @@ from plait.elementary.floats import (
 )
 from plait.loops.expr import Expr, const, fma, lookup, prim, select
 
-# Up to here, three floats of pi/2 give r in full even where it is smallest, and n is near enough for the fits.
-_MODERATE = {F32: 2.0**16, F64: 2.0**39}
+# Up to here, three floats of pi/2 give even the smallest r in full, and the third is too small to add a
+# rounding error to the larger ones.
+_MODERATE = {F32: 2.0**17, F64: 2.0**32}
 # As in tools/fit_coefficients.py: the octaves that share a row of "quarter_turns", and the first such group.
 _ROWS = {F32: (8, 17), F64: (32, 32)}
 
@@ -98,7 +99,7 @@ def cos(x: Expr) -> Expr:
 
 
 def _tangent_in_quadrant(shifted: Expr, r: Expr, r_low: Expr) -> Expr:
-    """tan(r) or -1 / tan(r). The tangent is kept as a sum of two floats, so that only the last step rounds."""
+    """tan(r) or -1 / tan(r). The tangent is kept as a sum of two floats until the last step."""
     z = r * r
     tangent, low = ordered_sum(r, r * z / polynomial(z, constants("tan", r)))
     low = fma(r_low, fma(tangent, tangent, 1), low)
