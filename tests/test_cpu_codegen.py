@@ -8,12 +8,12 @@ import pytest
 from guard_pages import guarded
 from loop_runner import CompiledKernel, elementwise_kernel, run_elementwise, run_kernel
 
-from plait.base.dtypes import BOOL, F16, F32, I32, I64
+from plait.base.dtypes import BOOL, F16, F32, F64, I32, I64
 from plait.base.sizes import Symbol, cdiv, maximum, minimum
 from plait.cpu import jit
 from plait.cpu.codegen import emit
 from plait.cpu.target import AVX2, AVX512, NEON, TARGETS, host_target
-from plait.loops.expr import Buffer, Function, Var, const, fma, holds, index, load, select
+from plait.loops.expr import Buffer, Function, Var, const, fma, holds, index, load, prim, select
 from plait.loops.ir import Allocate, For, If, Kernel, Let, Store
 
 N, M = Symbol("n", None), Symbol("m", None)
@@ -226,6 +226,20 @@ def test_equal_instructions_are_written_once_and_equal_kernels_alike():
 
     assert text().count("fmul") == 1
     assert text() == text()
+
+
+@pytest.mark.parametrize("vector_bytes", ["32", "64"])
+@pytest.mark.parametrize("lanes", [1, 2, 5, 40])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_scaling_rounds_once_into_the_denormals(dtype, lanes, vector_bytes, monkeypatch):
+    monkeypatch.setenv("PLAIT_VECTOR_BYTES", vector_bytes)
+    info = np.finfo(dtype)
+    n = np.arange(info.minexp - info.nmant - 4, info.maxexp + 4)
+    x = np.random.default_rng(0).uniform(-2, 2, n.size).astype(dtype)
+    with np.errstate(over="ignore"):
+        expected = np.ldexp(x, n)
+    actual = run_elementwise(lambda a, b: prim("scale", a, b), x, n.astype(dtype), lanes=lanes)
+    np.testing.assert_array_equal(actual, expected)
 
 
 def dot_kernel(lanes):

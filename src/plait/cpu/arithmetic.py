@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from plait.base.dtypes import BOOL, DType
-from plait.cpu.builder import BYTES, Builder, Value, zeros
+import numpy as np
+
+from plait.base.dtypes import BOOL, F32, F64, DType
+from plait.cpu.builder import BYTES, Builder, Value, constant, integer, zeros
 
 _FLOAT_INSTRUCTIONS = {
     **{"add": "fadd", "sub": "fsub", "mul": "fmul"},
@@ -35,6 +37,8 @@ def _on_floats(b: Builder, name: str, args: list[Value]) -> Value:
             result = b.binary("fdiv", *args) if name == "div" else b.intrinsic(name, x)
             b.work += (b.work - before) * _DIVISION_WORK
             return result
+        case "scale":
+            return _scale(b, *b.alike(*args))
         case "rem":
             return b.lane_by_lane(x.element, lambda p, q: b.binary("frem", p, q), *args)
         case "fma" if b.target.is_x86 and not b.target.has("fma"):
@@ -42,6 +46,28 @@ def _on_floats(b: Builder, name: str, args: list[Value]) -> Value:
         case "fma" | "floor" | "ceil" | "trunc" | "rint":
             return b.intrinsic(name, *args)
     return b.binary(_FLOAT_INSTRUCTIONS[name], *args)
+
+
+def _scale(b: Builder, x: Value, n: Value) -> Value:
+    size = BYTES[x.element]
+    if b.target.has("avx512f") and x.lanes > 1:
+        width = min(64, max(16, 1 << (x.lanes * size - 1).bit_length())) // size
+        name = f"x86.avx512.mask.scalef.{'ps' if size == 4 else 'pd'}.{width * size * 8}"
+        every_lane, current_rounding = (
+            integer(-1, f"i{max(width, 8)}"),
+            [integer(4, "i32")] * (width * size == 64),
+        )
+        return b.by_register(
+            width, lambda p, q: b.call(p, name, p, q, p, every_lane, *current_rounding), x, n
+        )
+    # Adding 1.5 * 2**fraction leaves n in the low bits. Each half of n is then a normal exponent.
+    dtype, whole = (F32, "i32") if size == 4 else (F64, "i64")
+    fraction, bias = np.finfo(dtype).nmant, np.finfo(dtype).maxexp - 1
+    both = b.convert("bitcast", b.binary("fadd", n, constant(1.5 * 2**fraction + 2 * bias, dtype)), whole)
+    half = b.binary("lshr", both, 1)
+    for exponent in (half, b.binary("sub", both, half)):
+        x = b.binary("fmul", x, b.convert("bitcast", b.binary("shl", exponent, fraction), x.element))
+    return x
 
 
 def _fma_in_software(b: Builder, args: list[Value]) -> Value:

@@ -171,7 +171,7 @@ class Builder:
         return self._define(element, lanes, text, depth, text)
 
     def pinned(self, element: str, lanes: int, text: str, version: Hashable = None) -> Value:
-        """An instruction that stays where it is. It is shared with equal ones of the same `version`, if any."""
+        """An instruction that stays where it is. Equal ones with the same `version`, if any, are shared."""
         key = None if version is None else (text, version)
         return self._known.get(key) or self._define(element, lanes, text, len(self._scopes) - 1, key)
 
@@ -236,16 +236,19 @@ class Builder:
         self.module.add(f"declare {result} @llvm.{name}({', '.join([arg.type for arg in args])})")
         return f"call {result} @llvm.{name}({', '.join(map(str, args))})"
 
+    def call(self, like: Value, name: str, *args: Value) -> Value:
+        """An intrinsic without effects, whose result has the type of `like`."""
+        return self.pure(like.element, like.lanes, self.declared(like.type, name, *args), *args)
+
     def intrinsic(self, name: str, *operands: Value) -> Value:
         """A lane-wise intrinsic whose operands and result have one type."""
         args = self.alike(*operands)
-        x = args[0]
-        return self.pure(x.element, x.lanes, self.declared(x.type, f"{name}.{x.suffix}", *args), *args)
+        return self.call(args[0], f"{name}.{args[0].suffix}", *args)
 
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
-        return self.pure("i1", 1, self.declared("i1", f"vector.reduce.or.{mask.suffix}", mask), mask)
+        return self.call(zeros("i1"), f"vector.reduce.or.{mask.suffix}", mask)
 
     def invert(self, x: Value) -> Value:
         return self.binary("xor", x, -1)
@@ -279,6 +282,13 @@ class Builder:
         lanes = max(x.lanes, y.lanes)
         picks = [*range(x.lanes), *range(lanes, lanes + y.lanes)]
         return self.shuffle(picks, self.pad(x, lanes), self.pad(y, lanes))
+
+    def by_register(self, width: int, each: Callable[..., Value], *operands: Value) -> Value:
+        """Applies `each`, which takes exactly `width` lanes, to operands of any one width."""
+        lanes = operands[0].lanes
+        pieces = [[min(lane, lanes - 1) for lane in range(at, at + width)] for at in range(0, lanes, width)]
+        parts = [each(*[self.shuffle(picks, operand) for operand in operands]) for picks in pieces]
+        return self.shuffle(range(lanes), self.concatenate(parts))
 
     def offset(self, pointer: Value, element: str, index: Value | int) -> Value:
         index = integer(index) if isinstance(index, int) else index

@@ -55,7 +55,7 @@ def _saturate(b: Builder, x: Value, source: DType, to: DType) -> Value:
     """AArch64 converts to 32 or 64 bits, and gives the nearest value that fits, or 0 for NaN."""
     result = zeros("i64" if to.itemsize == 8 else "i32", x.lanes)
     name = f"fpto{'u' if to in (U32, U64) else 's'}i.sat.{result.suffix}.{x.suffix}"
-    return b.pure(result.element, x.lanes, b.declared(result.type, name, x), x)
+    return b.call(result, name, x)
 
 
 def _truncate_or_zero(b: Builder, x: Value, to: DType) -> Value:

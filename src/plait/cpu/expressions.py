@@ -12,7 +12,7 @@ from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, U8
 from plait.base.sizes import Size, Symbol, terms
 from plait.cpu.arithmetic import primitive
-from plait.cpu.builder import ELEMENTS, Builder, Value, constant, zeros
+from plait.cpu.builder import ELEMENTS, Builder, Value, constant, integer, zeros
 from plait.cpu.casts import cast
 from plait.cpu.indices import Indices
 from plait.cpu.memory import Access, Memory, Prefix
@@ -61,6 +61,7 @@ class Evaluator:
         self._recent: list[Expr] = []
         self._readers: defaultdict[Buffer, list[Expr]] = defaultdict(list)
         self._versions: Counter[Buffer] = Counter()
+        self._used_lanes: dict[Expr, Value] = {}  # of the cold calls in a side that is being written
 
     def find(self, name: Name) -> Value:
         if name not in self._bound and name not in self._captured:
@@ -136,8 +137,10 @@ class Evaluator:
                 return b.shuffle(picks, *[b.splat(arg, expr.args[0].lanes) for arg in args])
             case Lookup():
                 return lookup(b, self._memory, expr, args[0])
+            case Call(function=function) if function.cold:
+                return _call_cold(b, function, args, self._used_lanes.pop(expr, integer(1, "i1")))
             case Call(function=function):
-                return _call_cold(b, function, args) if function.cold else _inline(b, function, args)
+                return _inline(b, function, args)
         raise TypeError(f"no code for {type(expr).__name__}")
 
     def _choose(self, expr: Expr, sides: dict[Side, list[Expr]], outer: Side) -> _Known:
@@ -153,8 +156,11 @@ class Evaluator:
                 reads.append(self._known[expr.args[position]].reads)
                 return b.splat(self._known[expr.args[position]].value, lanes)
 
+        def takers(position: int) -> Value:
+            return condition if position == 1 else b.invert(condition)
+
         def wanted(position: int) -> Value:
-            return b.any(condition if position == 1 else b.invert(condition))
+            return b.any(takers(position))
 
         def take_if_wanted(position: int) -> Value:
             if _is_cheap(nodes[position]):
@@ -167,6 +173,8 @@ class Evaluator:
             rare, usual = cold[0], take(3 - cold[0])
 
             def mixed() -> Value:
+                if not any(isinstance(node, Shuffle) or _is_choice(node) for node in nodes[rare]):
+                    self._used_lanes.update(dict.fromkeys(filter(_is_cold, nodes[rare]), takers(rare)))
                 return b.select(condition, *((take(1), usual) if rare == 1 else (usual, take(2))))
 
             result = b.branch(wanted(rare), mixed, lambda: usual, rare=True)
@@ -284,7 +292,8 @@ def _inline(b: Builder, function: Function, args: list[Value]) -> Value:
     return inner.value(result)
 
 
-def _call_cold(b: Builder, function: Function, args: list[Value]) -> Value:
+def _call_cold(b: Builder, function: Function, args: list[Value], used: Value) -> Value:
+    """Calls the one-lane copy of `function` for each lane that is `used`."""
     element = ELEMENTS[function.definition[1].dtype]
 
     def define(name: str) -> None:
@@ -295,7 +304,8 @@ def _call_cold(b: Builder, function: Function, args: list[Value]) -> Value:
 
     name = b.module.once(function, "".join(c if c.isalnum() else "_" for c in function.name), define)
 
-    def call(*lane: Value) -> Value:
-        return b.pinned(element, 1, f"call {element} {name}({', '.join(map(str, lane))})")
+    def call(is_used: Value, *lane: Value) -> Value:
+        text = f"call {element} {name}({', '.join(map(str, lane))})"
+        return b.branch(is_used, lambda: b.pinned(element, 1, text), lambda: zeros(element))
 
-    return b.lane_by_lane(element, call, *args)
+    return b.lane_by_lane(element, call, used if any(arg.lanes > 1 for arg in args) else b.any(used), *args)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +19,10 @@ from plait.cpu.target import Target
 # the lock held and LLVM's state half changed, so a fork waits its turn.
 _LOCK = llvm.ffi.lib._lock
 os.register_at_fork(before=_LOCK.__enter__, after_in_parent=_LOCK.__exit__, after_in_child=_LOCK.__exit__)
+
+# An engine takes about 100 KB, and keeps a little of every library that it ever held until it is freed.
+_LIBRARIES_PER_ENGINE = 32
+_library_numbers = itertools.count()
 
 
 def compile_object(llvm_text: str, target: Target, *, optimise: bool = True) -> bytes:
@@ -43,6 +49,7 @@ def _module(llvm_text: str, target: Target, optimise: bool) -> Iterator[tuple[An
 
 
 def _optimise(module: Any, machine: Any) -> None:
+    """Puts small buffers in registers. LLVM's full pipeline doubles the time and gives no faster loops."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=1) as options,
         llvm.create_pass_builder(machine, options) as builder,
@@ -66,28 +73,36 @@ def _machine(triple: str, cpu: str, features: str, optimise: bool) -> Any:
 class Loaded:
     """Machine code in this process. It is unmapped when this object is dropped."""
 
-    def __init__(self, engine: Any, library: Any) -> None:
-        self._engine, self._library = engine, library
+    def __init__(self, engine: Any, library: Any, exports: tuple[str, ...]) -> None:
+        self._addresses = {name: int(library[name]) for name in exports}
+        # The finaliser keeps the engine reachable, so the cycle collector cannot free it before its library.
+        weakref.finalize(self, _unload, engine, library).atexit = False
 
     def address(self, name: str) -> int:
-        return int(self._library[name])
+        return self._addresses[name]
 
-    def __del__(self) -> None:
-        self._library.close()  # before the engine that it belongs to
+
+def _unload(engine: Any, library: Any) -> None:
+    library.close()
 
 
 def load(
     object_bytes: bytes, exports: tuple[str, ...], imports: Mapping[str, int] = MappingProxyType({})
 ) -> Loaded:
     """Link an object file. Symbols that `imports` lacks, such as `fmod`, come from this process."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     library = llvm.JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
     for name in exports:
         library.export_symbol(name)
     for name, address in imports.items():
         library.import_symbol(name, address)
-    # An engine never forgets a library, so each gets its own. JITLink keeps the sections of an
-    # object together, which the small code model needs.
-    engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    return Loaded(engine, library.link(engine, "plait"))
+    number = next(_library_numbers)
+    engine = _engine(number // _LIBRARIES_PER_ENGINE)
+    return Loaded(engine, library.link(engine, f"plait{number}"), exports)
+
+
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # JITLink keeps the sections of an object together, which the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

@@ -48,7 +48,7 @@ class Memory:
                 return nothing
             case Prefix(int(count)) if count >= a.lanes:
                 return self.load(replace(a, mask=None))
-            case Prefix(int(count)) if isinstance(a.step, Size) and not self._masks(a):
+            case Prefix(int(count)) if self._narrows(a, count):
                 part = b.splat(self.load(replace(a, lanes=count, mask=None)), count)
                 return b.shuffle([min(lane, count) for lane in range(a.lanes)], part, zeros(a.element, count))
             case Value(lanes=1):
@@ -72,7 +72,7 @@ class Memory:
                 return None
             case Prefix(int(count)) if count >= a.lanes:
                 return self.store(replace(a, mask=None), x)
-            case Prefix(int(count)) if isinstance(a.step, Size) and not self._masks(a):
+            case Prefix(int(count)) if self._narrows(a, count):
                 return self.store(replace(a, lanes=count, mask=None), b.shuffle(range(count), x))
         if a.mask and self.mask(a).lanes == 1:
             b.branch(self.mask(a), lambda: self.store(replace(a, mask=None), x))
@@ -98,6 +98,11 @@ class Memory:
     def _masks(self, a: Access) -> bool:
         """Whether the target has masked loads and stores for this element."""
         return self.b.target.has("avx512bw") or (self.b.target.has("avx2") and BYTES[a.element] >= 4)
+
+    def _narrows(self, a: Access, count: int) -> bool:
+        """Whether an access of only `count` lanes beats a mask. Only AVX-512's masks are nearly free."""
+        even = count * BYTES[a.element] % 16 == 0
+        return not isinstance(a.step, Value) and (even or not self.b.target.has("avx512bw"))
 
     def _whole_or_else(
         self, a: Access, whole: Callable[[Access], Value | None], part: Callable[[Access], Value | None]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from plait.base.dtypes import BOOL, I32, I64, U8, DType
 from plait.cpu.builder import BYTES, Builder, Value, constant, integers, vector
 from plait.cpu.casts import cast
@@ -59,19 +57,7 @@ def _permute(b: Builder, entries: list[Value], at: Value, index_dtype: DType) ->
             result = b.select(later, permute(b, rows[first : first + registers], part), result)
         return result
 
-    return _by_register(b, cast(b, at, index_dtype, I64 if size == 8 else I32), width, one_register)
-
-
-def _by_register(b: Builder, x: Value, width: int, each: Callable[[Value], Value]) -> Value:
-    parts = [
-        each(b.shuffle([min(lane, x.lanes - 1) for lane in range(first, first + width)], x))
-        for first in range(0, x.lanes, width)
-    ]
-    return b.shuffle(range(x.lanes), b.concatenate(parts))
-
-
-def _call(b: Builder, like: Value, name: str, *args: Value) -> Value:
-    return b.pure(like.element, like.lanes, b.declared(like.type, name, *args), *args)
+    return b.by_register(width, one_register, cast(b, at, index_dtype, I64 if size == 8 else I32))
 
 
 def _avx512(b: Builder, rows: list[Value], at: Value) -> Value:
@@ -80,8 +66,8 @@ def _avx512(b: Builder, rows: list[Value], at: Value) -> Value:
         row.element
     ]
     if len(rows) == 1:
-        return _call(b, row, f"x86.avx512.permvar.{one}.512", row, at)
-    return _call(b, row, f"x86.avx512.vpermi2var.{two}.512", row, at, rows[1])
+        return b.call(row, f"x86.avx512.permvar.{one}.512", row, at)
+    return b.call(row, f"x86.avx512.vpermi2var.{two}.512", row, at, rows[1])
 
 
 def _avx2(b: Builder, rows: list[Value], at: Value) -> Value:
@@ -90,7 +76,7 @@ def _avx2(b: Builder, rows: list[Value], at: Value) -> Value:
         words = b.shuffle([lane & ~1 for lane in range(8)], b.convert("bitcast", at, "i32", 8))
         at = b.binary("add", b.binary("add", words, words), integers([0, 1] * 4, "i32"))
     table = b.convert("bitcast", row, "float", 8)
-    return b.convert("bitcast", _call(b, table, "x86.avx2.permps", table, at), row.element, row.lanes)
+    return b.convert("bitcast", b.call(table, "x86.avx2.permps", table, at), row.element, row.lanes)
 
 
 def _neon(b: Builder, rows: list[Value], at: Value) -> Value:
@@ -99,5 +85,5 @@ def _neon(b: Builder, rows: list[Value], at: Value) -> Value:
     starts = b.shuffle([byte - byte % size for byte in range(16)], firsts)
     places = b.binary("add", starts, integers([byte % size for byte in range(16)], "i8"))
     tables = [b.convert("bitcast", each, "i8", 16) for each in rows]
-    found = _call(b, places, f"aarch64.neon.tbl{len(rows)}.v16i8", *tables, places)
+    found = b.call(places, f"aarch64.neon.tbl{len(rows)}.v16i8", *tables, places)
     return b.convert("bitcast", found, row.element, row.lanes)
