@@ -88,7 +88,8 @@ def test_formulas_in_every_dtype(fn):
 
 @pytest.mark.parametrize("fn", FORMULAS)
 def test_formulas_compiled(fn):
-    agree(fn, sample((3, 4)), how=compiled)
+    for dtype in ("f4", "i1"):
+        agree(fn, sample((3, 4), dtype), how=compiled)
 
 
 @pytest.mark.parametrize("decimals", [-400, -30, -2, 1, 5, 23, 40, 300, 400])
@@ -106,6 +107,7 @@ def test_powers_of_special_values(exponent):
 
     for dtype in FLOATS:
         assert agree(powers, np.array(SPECIAL, dtype), ulps=0 if exponent in (2, 0.5, -1, 1, 0) else 3)
+    assert agree(powers, np.array(SPECIAL, "f4"), how=compiled, ulps=3)
     for dtype in ("?", "i1", "u1", "i8"):
         agree(lambda x: x**exponent, sample(5, dtype), ulps=3)
         agree(lambda x: x**exponent, sample(0, dtype))

@@ -5,53 +5,67 @@ import warnings
 
 import numpy as np
 import pytest
-from tracing import assert_same, call, cases, sample, trace
+from tracing import agree, assert_same, call, cases, compiled, sample, trace
 
+import plait
 from plait.base.errors import TraceError
 from plait.base.sizes import Symbol, symbols
 
 N, M = Symbol("n0"), Symbol("n1")
 
+FORMULAS = cases("""
+    x - x.max(1, keepdims=True), x.argmin(0), x.max(initial=0)
+    x.sum(0), x.mean(1), x.var(ddof=1), x.std(0), x.any(1)
+    x / x.shape[0], x / np.sqrt(x.shape[-1]), x * x.shape[1] ** -0.5, x.astype("i1") + x.size
+    x.shape, x.size // 2, x.shape[0] / 2, x.nbytes, -x.shape[0], x.astype("u1") < x.shape[0] - 3
+    x[1:] - x[:-1], x[::2, ::-1] + 1, x[-2:, :3] * 2, x[0, -1], x[:, 4:1:-2] + 1
+    x[: x.shape[0] // 2] + 1, x[x.shape[0] - 1], (x + 1)[:, x.shape[1] // 2 :], x[1:, None]
+    x.reshape(-1) + 1, x.reshape(x.shape[1], x.shape[0]), x.T.reshape(-1, x.shape[0]), x.T.ravel()
+    x.reshape(x.shape[0], -1, 2).sum(-1)
+    x.reshape(x.shape[0] // 2, 2, x.shape[1]).sum(1)
+    x + x.T
+    x + np.arange(4)
+    np.concatenate([x, x[:1]]), np.stack([x, x], 1), np.concatenate([x, x.T], None)
+    np.broadcast_to(x[:1], x.shape), np.zeros_like(x), np.ones_like(x, shape=x.shape[::-1])
+    x.squeeze() + 1, x[None].squeeze(0), np.expand_dims(x, 1)
+    x + 1 if x.shape[0] > 2 else x - 1
+    x + 1 if x.shape[0] == x.shape[1] else x - 1
+    x + 1 if x.size else x.T
+    x.astype(int) ** (x > 0).astype(int)
+""")
 
-@pytest.mark.parametrize(
-    "fn",
-    cases("""
-        x - x.max(1, keepdims=True), x.argmin(0), x.max(initial=0)
-        x.sum(0), x.mean(1), x.var(ddof=1), x.std(0), x.any(1)
-        x / x.shape[0], x / np.sqrt(x.shape[-1]), x * x.shape[1] ** -0.5, x.astype("i1") + x.size
-        x.shape, x.size // 2, x.shape[0] / 2, x.nbytes, -x.shape[0], x.astype("u1") < x.shape[0] - 3
-        x[1:] - x[:-1], x[::2, ::-1] + 1, x[-2:, :3] * 2, x[0, -1], x[:, 4:1:-2] + 1
-        x[: x.shape[0] // 2] + 1, x[x.shape[0] - 1], (x + 1)[:, x.shape[1] // 2 :], x[1:, None]
-        x.reshape(-1) + 1, x.reshape(x.shape[1], x.shape[0]), x.T.reshape(-1, x.shape[0]), x.T.ravel()
-        x.reshape(x.shape[0], -1, 2).sum(-1)
-        x.reshape(x.shape[0] // 2, 2, x.shape[1]).sum(1)
-        x + x.T
-        x + np.arange(4)
-        np.concatenate([x, x[:1]]), np.stack([x, x], 1), np.concatenate([x, x.T], None)
-        np.broadcast_to(x[:1], x.shape), np.zeros_like(x), np.ones_like(x, shape=x.shape[::-1])
-        x.squeeze() + 1, x[None].squeeze(0), np.expand_dims(x, 1)
-        x + 1 if x.shape[0] > 2 else x - 1
-        x + 1 if x.shape[0] == x.shape[1] else x - 1
-        x + 1 if x.size else x.T
-        x.astype(int) ** (x > 0).astype(int)
-    """),
-)
-def test_every_size_that_meets_the_condition_gives_numpys_result(fn):
+
+def flattened(fn):
     def flat(x):
         result = fn(x)
         parts = result if isinstance(result, tuple) else [result]
         return [leaf for part in parts for leaf in (part if isinstance(part, tuple) else [part])]
 
-    traced = trace(flat, ((N.size, M.size), "f8"))
+    return flat
+
+
+def numpys(fn, x):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        return fn(x)
+
+
+@pytest.mark.parametrize("fn", FORMULAS)
+def test_every_size_that_meets_the_condition_gives_numpys_result(fn):
+    traced = trace(fn := flattened(fn), ((N.size, M.size), "f8"))
     covered = 0
     for n, m in itertools.product([0, 1, 2, 3, 4, 6], repeat=2):
         x, sizes = sample((n, m), "f8"), {N: n, M: m}
         if traced.condition is None or traced.condition([x], sizes):
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                expected = flat(x)
-            assert_same(call(traced, x, sizes=sizes), expected, [x], ulps=8)
+            assert_same(call(traced, x, sizes=sizes), numpys(fn, x), [x], ulps=8)
             covered += 1
     assert covered >= 3
+
+
+@pytest.mark.parametrize("fn", FORMULAS)
+def test_compiled_from_a_spec(fn):
+    program = compiled(fn := flattened(fn)).compile(plait.Spec((None, None), "f8"))
+    for shape in [(4, 4), (6, 4), (1, 4), (0, 4)]:
+        agree(fn, sample(shape, "f8") // 1, how=lambda _: program, ulps=8)
 
 
 def test_plain_formulas_assume_nothing():

@@ -86,7 +86,7 @@ def test_compiled(fn):
     """),
 )
 def test_mistakes_raise_what_numpy_raises(fn):
-    assert not agree(fn, sample((2, 3, 4)))
+    assert not agree(fn, sample((2, 3, 4)), how=compiled)
 
 
 def test_concatenate_promotes_and_orders_as_numpy_does():
