@@ -42,10 +42,6 @@ def test_large_outputs_are_aligned(size):
     assert [result.ctypes.data % 64 for result in results] == [0] * 5
 
 
-def test_large_outputs_start_at_different_places_in_a_page():
-    assert len({result.ctypes.data % 4096 for result in [allocate(7_777_777) for _ in range(4)]}) == 4
-
-
 def test_a_block_is_reused_but_only_after_its_last_view_has_died():
     result = allocate(40_000_000)  # so large that the C library would give it back to the system
     result[-1] = 77
@@ -158,3 +154,12 @@ def test_idle_blocks_make_way_when_memory_runs_out():
     print(allocate(300 << 20).size >> 20)
     """
     assert python(PRELUDE + script) == "300\n"
+
+
+@linux
+def test_new_large_blocks_start_at_different_places_in_a_page():
+    script = """
+    results = [allocate(1 << 20) for _ in range(4)]
+    print(*sorted(result.ctypes.data % 4096 for result in results))
+    """
+    assert python(PRELUDE + script) == "0 1024 2048 3072\n"
