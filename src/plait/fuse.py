@@ -1,104 +1,300 @@
-"""`plait.fuse`: trace a function for its arguments, compile the graph, and run it."""
+"""`plait.fuse`: find the entry for a call, make one if there is none, or fall back to NumPy."""
 
 from __future__ import annotations
 
 import functools
+import inspect
+import os
+import sys
+import threading
+import types
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
-from plait.base.errors import FallbackWarning, TraceError
+from plait.base.errors import FallbackWarning, PlaitError, TraceError
+from plait.base.source import Line, user_line
+from plait.capture import arrays
+from plait.capture.guards import MISSING
+from plait.capture.mirror import History, Inlined
+from plait.capture.spec import Spec
+from plait.entry import Entry, Failure, build
+from plait.program import Program, arrays_in, spec_of
+from plait.trace import current
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+_TARGETS = ("cpu", "eager")
+_MOST_ENTRIES = 512
+_MOST_PER_KEY = 64  # these are tried in turn
+_MOST_TRACES = 3  # in one call
+_LONGEST_PAUSE = 1000  # calls that run as plain NumPy before the next attempt to trace
+_RESTLESS = "something that the function reads is different each time that it is read"
+_KEY_DEPTH = 4
 
 
-def set_num_threads(count: int) -> None:
-    from plait.runtime import threads
-
-    threads.set_num_threads(count)
-
-
-def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)(_map(leaf, item) for item in tree)
-    if type(tree) is dict:
-        return {name: _map(leaf, item) for name, item in tree.items()}
-    return leaf(tree)
-
-
-def _key(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return leaf.shape, leaf.strides, leaf.dtype
-    return type(leaf) if isinstance(leaf, float | np.number) else (type(leaf), leaf)
+def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
+    """A summary of arguments that picks a few entries to try. Their guards decide."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.shape, value.dtype
+    if kind is int or kind is str or kind is bool:
+        return kind, value
+    if depth and (kind is tuple or kind is list or kind is dict):
+        return tuple([_key(item, depth - 1) for item in (value.values() if kind is dict else value)])
+    if kind is slice:
+        return _key((value.start, value.stop, value.step), 1)
+    shaped = arrays.is_array(value) and not getattr(value, "is_nested", False)
+    return (kind, value.shape, value.dtype) if shaped else kind
 
 
-def _native(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray) and not (leaf.flags.aligned and leaf.dtype.isnative):
-        return leaf.astype(leaf.dtype.newbyteorder("="))
-    return leaf
+def _checked_target(target: object, origin: str = "") -> str:
+    if target not in _TARGETS:
+        raise PlaitError(
+            f"there is no target {target!r}{origin}", remedy='The targets are "cpu" and "eager".'
+        )
+    return str(target)
 
 
-class Program:
-    def __init__(self, fn: Callable[..., Any], arguments: Any) -> None:
-        from plait.compiler import compile_graph
-        from plait.cpu.target import host_target
-        from plait.runtime.launch import runner
-        from plait.trace.tracer import Tracer
+class Fused(Inlined, Generic[P, R]):
+    """A function that runs as fused native code. `plait.fuse` makes it."""
 
-        def stand_in(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray):
-                return tracer.array(leaf.shape, leaf.dtype, tuple(s // leaf.itemsize for s in leaf.strides))
-            return tracer.number(leaf) if isinstance(leaf, float | np.number) else leaf
+    if TYPE_CHECKING:
+        __name__: str
+        __qualname__: str
+        __wrapped__: Callable[P, R]
 
-        leaves: list[Any] = []
-        with Tracer() as tracer:
-            args, kwargs = _map(stand_in, arguments)
-            self.tree = _map(leaves.append, fn(*args, **kwargs))
-            self.trace = tracer.finish(leaves)
-        self.compiled = compile_graph(self.trace.graph, host_target())
-        self.kernels, self.source = self.compiled.kernels, self.compiled.source
-        self.call = self.trace.bind(runner(self.compiled.plan) if self.trace.graph.outputs else None, {})
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        results = iter(self.call(*_sources(_map(_native, (args, kwargs)))))
-        return _map(lambda _: next(results), self.tree)
+    else:
+        # Python finds __call__ on the class. As a slot it leads straight to the last entry that was used,
+        # with no frame of ours between the caller and the generated code.
+        __slots__ = ("__call__", "__dict__", "__weakref__")
 
+    def __init__(self, function: Any, strict: bool, target: str | None = None) -> None:
+        self._inlined = function
+        if isinstance(function, staticmethod | classmethod):
+            function = function.__func__
+        functools.update_wrapper(self, function, updated=())
+        self._strict, self._target = strict, target
+        self._entries: dict[Hashable, tuple[Entry, ...]] = {}
+        self._pause = self._repeats = 0
+        self._history = History()
+        self._warned: set[Line | str] = set()
+        self._variants: dict[tuple[bool, str | None], Fused[P, R]] = {}
+        # By process: a child of fork may inherit a lock whose holder is gone.
+        self._locks: dict[int, threading.RLock] = {}
+        self._go_to(lambda *args, **kwargs: self._dispatch(args, kwargs))
 
-def _sources(arguments: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _map(leaves.append, arguments)
-    return [leaf for leaf in leaves if isinstance(leaf, np.ndarray | float | np.number)]
+    def on(self, target: str) -> Fused[P, R]:
+        """The same function on another target: "cpu", or "eager" for plain NumPy."""
+        return self._variant(self._strict, _checked_target(target))
 
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program[R]:
+        """Compile for these arguments, among which a `Spec` may stand for any array."""
+        entry, strict = self._ahead(args, kwargs), self._variant(True, self._target)
+        assert entry.compiled is not None
+        given = arrays_in(self._by_name(*args, **kwargs))
+        specs = {name: spec_of(a) for name, a in given if type(a) is Spec or not arrays.obstacle(a)}
+        probe = entry.probe if self._chosen_target() == "cpu" else lambda *args, **kwargs: MISSING
+        return Program(strict, entry.compiled, probe, specs, self._by_name)
 
-def fuse(fn: Any = None, /, *, strict: bool = False) -> Any:
-    if fn is None:
-        return functools.partial(fuse, strict=strict)
-    programs: dict[str, Program] = {}
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """The kernels for these arguments: why they were cut there, their schedules, and the bytes moved."""
+        compiled = self._ahead(args, kwargs).compiled
+        assert compiled is not None
+        return compiled.explain()
 
-    def compile(*args: Any, **kwargs: Any) -> Program:
-        arguments = _map(_native, (args, kwargs))
-        key = repr(_map(_key, arguments))
-        program = programs.get(key)
-        if program is None or (
-            program.trace.condition and not program.trace.condition(_sources(arguments), {})
-        ):
-            program = programs[key] = Program(fn, arguments)
-        return program
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: Fused[Concatenate[Any, Q], R], instance: object, owner: Any = None) -> Fused[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        kind = type(self._inlined)
+        if kind is classmethod:
+            return Method(self, owner or type(instance))
+        binds = hasattr(kind, "__get__") and kind not in (
+            staticmethod,
+            types.MethodType,
+            functools.partial,
+            Method,
+        )
+        return Method(self, instance) if binds and instance is not None else self
 
-    @functools.wraps(fn)
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        from plait.trace import current
+    def __repr__(self) -> str:
+        return f"<fused {getattr(self, '__qualname__', None) or repr(self.__wrapped__)}>"
 
-        if current() is not None:
-            return fn(*args, **kwargs)
+    def __reduce__(self) -> Any:
+        """By name if it is a decorated definition, as for a function, and never with its machine code."""
+        found = inspect.getmodule(self.__wrapped__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))
+
+    def _go_to(self, function: Callable[..., Any]) -> None:
+        self.__call__ = function  # type: ignore[method-assign]
+
+    def _variant(self, strict: bool, target: str | None) -> Fused[P, R]:
+        if (strict, target) == (self._strict, self._target):
+            return self
+        variant: Fused[P, R] = Fused(self._inlined, strict, target)
+        return self._variants.setdefault((strict, target), variant)
+
+    def _chosen_target(self) -> str:
+        if self._target is None:
+            self._target = _checked_target(os.environ.get("PLAIT_TARGET") or "cpu", " (from PLAIT_TARGET)")
+        return self._target
+
+    def _by_name(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         try:
-            program = compile(*args, **kwargs)
-        except TraceError as error:
-            if strict:
-                raise
-            warnings.warn(str(error), FallbackWarning, stacklevel=2)
-            return fn(*args, **kwargs)
-        return program(*args, **kwargs)
+            return dict(
+                inspect.signature(self.__wrapped__, follow_wrapped=False).bind(*args, **kwargs).arguments
+            )
+        except ValueError:  # a builtin without a signature
+            return {"args": args, **kwargs}
 
-    vars(fused).update(compile=compile, explain=lambda *a, **k: compile(*a, **k).compiled.explain())
-    return fused
+    def _lock(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _ahead(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        # A history of its own keeps the code independent of earlier calls.
+        built = build(self.__wrapped__, args, kwargs, History(), self._dispatch, ahead=True)
+        if isinstance(built, Failure):
+            raise built.refusal() if built.blames_tracing else built.error
+        if not any(type(a) is Spec for _, a in arrays_in({"": (args, kwargs)})):
+            with self._lock():
+                self._add((_key(args), _key(kwargs)), built)
+        return built
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Every call that the last entry does not fit."""
+        if current() is not None:
+            return self.__wrapped__(*args, **kwargs)
+        if self._chosen_target() == "eager":
+            return self._plain(args, kwargs)
+        key, traces = (_key(args), _key(kwargs)), 0
+        while True:
+            tried = self._entries.get(key, ())
+            for entry in tried:
+                if (result := entry.probe(*args, **kwargs)) is not MISSING:
+                    self._go_to(entry.enter)
+                    return result
+            with self._lock():
+                if self._entries.get(key, ()) is not tried:
+                    continue  # another thread has made an entry meanwhile
+                if self._pause:
+                    self._pause -= 1
+                    break
+                if (traces := traces + 1) > _MOST_TRACES:
+                    self._give_up(TraceError(_RESTLESS, user_line(), "Pass it as an argument."))
+                    break
+                built = build(self.__wrapped__, args, kwargs, self._history, self._dispatch)
+                if isinstance(built, Entry):
+                    self._add(key, built)
+                    self._repeats = 0
+                    continue
+                if isinstance(built.error, TraceError):
+                    self._fall_back(key, built)
+                    break
+            return self._decide(key, built, args, kwargs)
+        return self._plain(args, kwargs)
+
+    def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return arrays.run_plain(self.__wrapped__, *args, **kwargs)
+
+    def _decide(self, key: Hashable, failure: Failure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Whether an error was the function's own, or the stand-ins' doing: the plain function will tell."""
+        try:
+            result = self._plain(args, kwargs)
+        except Exception as error:
+            if type(error) is type(failure.error) and not hasattr(error, "__notes__"):
+                for note in getattr(failure.error, "__notes__", ()):  # the tracer's, with the user's line
+                    error.add_note(note)
+            raise
+        with self._lock():
+            self._fall_back(key, failure)
+        return result
+
+    def _fall_back(self, key: Hashable, failure: Failure) -> None:
+        self._give_up(failure.refusal())
+        self._add(key, failure.fallback(self.__wrapped__, self._dispatch))
+
+    def _give_up(self, error: TraceError) -> None:
+        if self._strict:
+            raise error
+        if (place := error.line or error.problem) not in self._warned:
+            name = getattr(self, "__qualname__", "a fused function")
+            warnings.warn(f"{name} runs as plain NumPy: {error}", FallbackWarning, stacklevel=_caller_level())
+            self._warned.add(place)
+        else:
+            # A counter among its guards, or a new size at each call, would otherwise cost a trace each time.
+            self._pause = min(2**self._repeats - 1, _LONGEST_PAUSE)
+            self._repeats += self._pause < _LONGEST_PAUSE
+
+    def _add(self, key: Hashable, entry: Entry) -> None:
+        self._entries[key] = (entry, *self._entries.get(key, ())[: _MOST_PER_KEY - 1])
+        while sum(map(len, self._entries.values())) > _MOST_ENTRIES:
+            del self._entries[next(old for old in self._entries if old != key)]
+
+
+class Method(functools.partial[Any], Inlined):  # a fused function that is bound to an object
+    func: Any
+
+    @property
+    def __self__(self) -> object:
+        return self.args[0]
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        doc: str | None = self.func.__doc__
+        return doc
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return types.MethodType(self.func.__wrapped__, self.__self__)
+
+    _inlined = __wrapped__
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return getattr(self.func, name)
+        raise AttributeError(f"a fused method has no attribute {name!r}")
+
+    def on(self, target: str) -> Method:
+        return Method(self.func.on(target), self.__self__)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program[Any]:
+        return Fused(self.__wrapped__, True, self.func._target).compile(*args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        return Fused(self.__wrapped__, True, self.func._target).explain(*args, **kwargs)
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame outside Plait, for a warning from this function's caller."""
+    level, here = 1, os.path.dirname(__file__) + os.sep
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(here):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+@overload
+def fuse(function: Callable[P, R], /, *, strict: bool = False) -> Fused[P, R]: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+def fuse(function: Any = MISSING, /, *, strict: bool = False) -> Any:
+    """Run a NumPy function as fused native code, with NumPy's results.
+
+    A function that cannot be traced runs as plain NumPy, after one `FallbackWarning`. With `strict`, that is
+    a `TraceError` instead.
+    """
+    if function is MISSING:
+        return functools.partial(fuse, strict=strict)
+    if not callable(function) and not isinstance(function, classmethod):
+        raise TypeError(f"fuse takes a function, but got {function!r}")
+    return Fused(function, strict)

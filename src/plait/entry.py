@@ -1,0 +1,160 @@
+"""One trace of a function, compiled, behind the generated function that checks its guards and runs it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait.base.errors import PlaitError, TraceError
+from plait.capture import classes
+from plait.capture.arrays import run_plain
+from plait.capture.guards import MISSING, Guards
+from plait.capture.mirror import History, Mirror, line_outside_libraries
+from plait.capture.results import Results
+from plait.compiler import Compiled, compile_graph
+from plait.cpu.target import host_target
+from plait.runtime.launch import runner
+from plait.trace import Trace, Tracer
+
+Miss = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_HERE = os.path.dirname(__file__) + os.sep
+_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_STAND_INS = ("Traced", "Number", "Opaque")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """If the guards hold, both functions run the call. If not, `probe` returns MISSING, and `enter` asks on.
+
+    `compiled` is None if the call runs as plain NumPy.
+    """
+
+    enter: Callable[..., Any]
+    probe: Callable[..., Any]
+    compiled: Compiled | None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A trace that ended in `error`. The guards say which calls would end there too."""
+
+    error: Exception
+    guards: Guards
+
+    @property
+    def blames_tracing(self) -> bool:
+        """A guess, for when the plain function cannot be run to see whether it fails too."""
+        named = isinstance(self.error, TypeError | AttributeError) and any(
+            f"{quote}{name}" in str(self.error) for name in _STAND_INS for quote in ("'", "not ")
+        )
+        return named or isinstance(self.error, TraceError)
+
+    def refusal(self) -> TraceError:
+        if isinstance(self.error, TraceError):
+            return self.error
+        places = list(traceback.walk_tb(self.error.__traceback__))
+        raised = f"{type(self.error).__name__}: {self.error}"
+        error = TraceError(
+            f"the function needs real values: on traced ones it raised {raised}",
+            line_outside_libraries(reversed(places)),
+            "Do that outside the fused function, and pass the result in.",
+        )
+        error.__cause__ = self.error
+        return error
+
+    def fallback(self, function: Callable[..., Any], miss: Miss) -> Entry:
+        plain = self.guards.name(functools.partial(run_plain, function))
+        return _entry(self.guards, [f"return {plain}(*args, **kwargs)"], miss, None)
+
+
+def build(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    history: History,
+    miss: Miss,
+    *,
+    ahead: bool = False,
+) -> Entry | Failure:
+    """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code."""
+    with Tracer() as tracer:
+        mirror = Mirror(tracer, history, specs=ahead)
+        try:
+            traced = _trace(mirror, function, args, kwargs)
+        except TraceError as error:
+            traced = Failure(error, mirror.guards)
+        except Exception:
+            mirror.functions.flush()
+            raise
+        finally:
+            mirror.close()
+    if isinstance(traced, Failure):
+        return traced
+    mirror.functions.flush()
+    trace, results = traced
+    compiled = compile_graph(trace.graph, host_target(), alone=ahead)
+    call = _call(mirror, trace, compiled)
+    if results.lines == ["r0 = out[0]"]:
+        return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)
+    return _entry(mirror.guards, [f"out = {call}", *results.lines, f"return {results.value}"], miss, compiled)
+
+
+def _trace(
+    mirror: Mirror, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Trace, Results] | Failure:
+    given, named = mirror.arguments(args, kwargs)
+    mirror.tracer.namespace = mirror.fixed(np)
+    stand_in = mirror.fixed(function)
+    try:
+        results = Results(mirror, stand_in(*given, **named))
+    except Exception as error:
+        mirror.finish()  # a store before the error must still happen, and a refusal may have caused it
+        if isinstance(error, PlaitError) or _is_our_fault(error):
+            raise
+        return Failure(_outside_the_mirror(error), mirror.guards)
+    mirror.finish()
+    return mirror.tracer.finish(results.leaves), results
+
+
+def _is_our_fault(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_filename.startswith(_HERE) and not isinstance(error, _MISTAKES)
+
+
+def _outside_the_mirror(error: Exception) -> Exception:
+    """The same error, but of the user's own class if it is of a twin's."""
+    if (cls := classes.original(type(error))) is None:
+        return error
+    real: Exception = classes.native_base(cls).__new__(cls, *error.args)
+    real.args = error.args
+    vars(real).update(vars(error))
+    return real.with_traceback(error.__traceback__)
+
+
+def _call(mirror: Mirror, trace: Trace, compiled: Compiled) -> str:
+    """The expression for the traced leaves. It adds the last guard: the trace's own condition."""
+    guards, symbols, plan = mirror.guards, tuple(mirror.sizes), compiled.plan
+    inputs = "".join(f"{source.name}, " for source in mirror.inputs)
+    if trace.condition is not None:
+        sizes = ", ".join(f"{guards.name(symbol)}: {value}" for symbol, value in mirror.sizes.items())
+        guards.require(f"{guards.name(trace.condition)}(({inputs}), {{{sizes}}})")
+
+    def bind(*values: int) -> Callable[..., Any]:
+        sizes = dict(zip(symbols, values, strict=True))
+        return trace.bind(runner(plan, sizes) if trace.graph.outputs else None, sizes)
+
+    if not symbols:
+        return f"{guards.name(bind())}({inputs})"
+    return f"{guards.name(functools.lru_cache(256)(bind))}({', '.join(mirror.sizes.values())})({inputs})"
+
+
+def _entry(guards: Guards, body: list[str], miss: Miss, compiled: Compiled | None) -> Entry:
+    enter, probe = guards.functions(body, (miss, lambda args, kwargs: MISSING))
+    return Entry(enter, probe, compiled)

@@ -1,0 +1,93 @@
+"""A function compiled ahead of its calls, for given shapes and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from plait.base.errors import ShapeError
+from plait.base.source import user_line
+from plait.capture import arrays
+from plait.capture.guards import MISSING
+from plait.capture.mirror import Inlined
+from plait.capture.spec import Spec
+from plait.compiler import Compiled
+
+R_co = TypeVar("R_co", covariant=True)
+
+_DEEPEST = 32
+
+
+class Program(Inlined, Generic[R_co]):
+    """What `compile` returns. Call it like the function, with arrays that fit what it was compiled for."""
+
+    def __init__(
+        self,
+        function: Callable[..., R_co],
+        compiled: Compiled,
+        probe: Callable[..., Any],
+        expected: dict[str, Spec],
+        name: Callable[..., dict[str, Any]],
+    ) -> None:
+        self._inlined = function  # a strict fused function, which takes the calls that `probe` does not
+        self._compiled, self._probe, self._expected, self._name = compiled, probe, expected, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R_co:
+        result: R_co = self._probe(*args, **kwargs)
+        if result is not MISSING:
+            return result
+        self._check(dict(arrays_in(self._name(*args, **kwargs))))
+        return self._inlined(*args, **kwargs)
+
+    @property
+    def kernels(self) -> Sequence[Any]:
+        """The generated kernels, in launch order."""
+        return self._compiled.kernels
+
+    def source(self, stage: str) -> str:
+        """The text of a stage: "graph", "loops", "llvm" or "asm"."""
+        return self._compiled.source(stage)
+
+    def __repr__(self) -> str:
+        specs = ", ".join(f"{name}: {spec}" for name, spec in self._expected.items())
+        return f"<plait.Program {getattr(self._inlined, '__name__', '')}({specs})>"
+
+    def _check(self, given: dict[str, Any]) -> None:
+        for name in {**self._expected, **given}:
+            spec, value = self._expected.get(name), given.get(name)
+            found = "no array" if value is None else f"shape {tuple(value.shape)} and dtype {value.dtype}"
+            if spec is None or value is None or not _fits(value, spec):
+                raise ShapeError(
+                    f"the program was compiled for {spec or 'no array'} as `{name}`, but got {found}",
+                    user_line(),
+                    "Compile with None for the extents that vary, or call the fused function itself.",
+                )
+
+
+def spec_of(array: Any) -> Spec:
+    """For a tensor too: PyTorch names its dtypes as NumPy does."""
+    return array if type(array) is Spec else Spec(array.shape, _dtype_name(array))
+
+
+def _dtype_name(array: Any) -> str:
+    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
+
+
+def _fits(array: Any, spec: Spec) -> bool:
+    if len(array.shape) != len(spec.shape) or _dtype_name(array) != spec.dtype.name:
+        return False
+    return all(wanted in (None, extent) for wanted, extent in zip(spec.shape, array.shape, strict=True))
+
+
+def arrays_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The arrays and Specs among named arguments, each with its place."""
+
+    def walk(place: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        if type(value) is Spec or arrays.is_array(value):
+            yield place, value
+        elif isinstance(value, tuple | list | dict) and depth:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from walk(f"{place}[{key!r}]", item, depth - 1)
+
+    for name, value in arguments.items():
+        yield from walk(name, value, _DEEPEST)
