@@ -67,7 +67,7 @@ def _own_cost(node: Node) -> int:
 
 
 def _uses(graph: Graph, anchors: set[Node]) -> tuple[set[Node], dict[Node, int]]:
-    """The values needed in more than one place, and how often broadcasting repeats each element of a value."""
+    """The values needed in several places, and how often broadcasting repeats each value's elements."""
     place: dict[Node, tuple[Node, bool]] = {}  # the anchor, view or fork that it is evaluated for
     forks: set[Node] = set()
     repeats: dict[Node, int] = {}

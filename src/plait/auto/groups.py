@@ -1,4 +1,4 @@
-"""A group is the anchors of one kernel. This finds the loops they can share, and the best order of all loops."""
+"""The anchors of one kernel: the loops that they can share, and the best order of all their loops."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Group:
         return Group({space.node: space}, tuple({space.node: f} for f in space.factors if not f.reduced))
 
     def adding(self, space: Space) -> Group:
-        """With one more member, and only those loops still shared in which it reads just its own iteration."""
+        """With one more member. A loop stays shared if that one reads only its own iteration of it."""
         reads = [read for read in space.reads if read.node in self.members]
         twin = None if reads else self.twin(space)
         links = []
@@ -110,7 +110,7 @@ class Group:
 
     @cached_property
     def passes(self) -> int:
-        """How many members have long loops of their own, each a pass over the data of one shared iteration."""
+        """How many members have long loops of their own: each is a pass over a shared iteration's data."""
         return sum(volume(runs) > SHORT for runs in self.private.values())
 
     @cached_property

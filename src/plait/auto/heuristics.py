@@ -8,8 +8,9 @@ shared loops if there are enough iterations, and otherwise each anchor's own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import repeat
 
 from plait.auto.anchors import KERNEL_COST, choose_anchors, elements
 from plait.auto.groups import SHORT, Group, Run, vector_run, volume
@@ -109,7 +110,7 @@ def _schedule_member(loops: _Loops, node: Node, group: Group, tiling: Tiling) ->
         loops.share(shared if tiling.outer else kept)
     loops.mark(lane, ("vector",))
     if tiling.unroll and volume(short) <= 2 * SHORT and volume(short) * group.cost <= KERNEL_COST:
-        loops.mark(unrolled, ("unroll",) * len(unrolled))
+        loops.mark(unrolled, repeat("unroll"))
 
     # A sum adds a short chain in each lane, then the lanes, and only then rounds into a wide total.
     # Other reductions keep their lanes apart to the end.
@@ -166,7 +167,7 @@ class _Loops:
         if numbers != sorted(numbers):
             self.stage.reorder(numbers)
 
-    def mark(self, origins: Sequence[Origin], kinds: Sequence[Kind]) -> None:
+    def mark(self, origins: Sequence[Origin], kinds: Iterable[Kind]) -> None:
         for origin, kind in zip(origins, kinds, strict=False):
             self.stage.parallelize(self.number(origin), kind)
 

@@ -11,7 +11,7 @@ from plait.auto.groups import Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
 from plait.base.sizes import dense_strides
-from plait.graph.ir import Graph, Input, Node, Output
+from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
 ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 _MAX_MEMBERS = 24
@@ -49,7 +49,7 @@ def segment(graph: Graph) -> list[Segment]:
 
 
 def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
-    """Put each anchor into a kernel that it reads from, else into a recent one with like loops, else a new one."""
+    """Each anchor joins a kernel that it reads from, or a recent one with like loops, or a new one."""
     kernels: dict[_Kernel, None] = {}
     home: dict[Node, _Kernel] = {}
     turns = count()
@@ -87,17 +87,20 @@ def _objection(group: Group, grown: Group, space: Space, related: bool) -> str |
         return None
     if not related and group.twin(space) is None:
         return "it neither reads an earlier kernel's results nor has its shape"
+    rows = Group.of(space).links
+    if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
+        return "every one of its rows needs the whole result of a smaller kernel"
     if len(grown.links) == len(group.links):
         return None
     if group.passes > 1 and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):
-        return "it runs across the rows of an earlier kernel, which would no longer finish each row while it is in the cache"
+        return "it runs across the rows that an earlier kernel finishes one by one, in the cache"
     if not related and not grown.links:
         return "it runs along other axes than the earlier kernel"
     # What the members keep for each other is scratch, which must stay proportional to a row.
     kept = [r.node for r in space.reads if r.node in group.members]
-    if any(volume(run for run in grown.private[node] if not run.reduced) > SMALL for node in kept):
-        if volume(grown.shared) < ENOUGH_TASKS:
-            return "it needs all of a large earlier result at once"
+    largest = max((volume(run for run in grown.private[node] if not run.reduced) for node in kept), default=0)
+    if largest > SMALL and volume(grown.shared) < ENOUGH_TASKS:
+        return "it needs all of a large earlier result at once"
     return None
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PLAIT, os.path.dirname(np.__file__) + os.sep)
+_COMMAND = _PLAIT + "cli" + os.sep  # it uses Plait as any program does
 
 
 class Line(NamedTuple):
@@ -28,6 +30,9 @@ class Line(NamedTuple):
 def user_line() -> Line | None:
     """The innermost line on the stack that is neither Plait's nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) or file.startswith(_COMMAND):
+            return Line(file, frame.f_lineno)
         frame = frame.f_back
-    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+    return None

@@ -1,4 +1,4 @@
-"""Finds or makes the machine code for a fusion: from memory, from disk, from a more general kernel, or anew."""
+"""Finds the machine code for a fusion: in memory, on disk, in a more general kernel, or by compiling."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Code:
 
 @dataclass
 class _Family:
-    """The fusions of one structure that needed a kernel, and the general kernel for each way to schedule them."""
+    """The fusions of one structure that needed a kernel, and the general kernels for each schedule."""
 
     examples: list[tuple[str, Numbers]] = field(default_factory=list)
     general: dict[str, list[tuple[Pattern, Code]]] = field(default_factory=dict)

@@ -143,7 +143,7 @@ def derive(origin: Origin, known: Indices) -> Size:
 
 
 def replay(reference: Iterable[Axis], dims: Mapping[Dim, Dim], base: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """Axes derived from `base` that follow `reference` as far as they can; what is left of `base` comes last."""
+    """Axes derived from `base` that follow `reference` as far as they can, then what is left over."""
     given = {axis.origin: axis.reduced for axis in base}
 
     def reduced(origin: Origin) -> bool | None:

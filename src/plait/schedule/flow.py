@@ -39,9 +39,7 @@ class Nest:
     def plain(node: Node, name: str, op: Operation, args: tuple[Node, ...], extents: Shape) -> Nest:
         dims = tuple(Dim(k, extent) for k, extent in enumerate(extents))
         axes = tuple(Axis(dim, isinstance(op, Reduce) and dim.number in op.axes) for dim in dims)
-        return Nest(
-            name, op, args, dims, axes, axes, (node,), recomputed=isinstance(op, Constant | SizeValue)
-        )
+        return Nest(name, op, args, dims, axes, axes, (node,))
 
     @property
     def has_loops(self) -> bool:
@@ -73,6 +71,9 @@ class Flow:
             node: Nest.plain(node, name, node.op, node.args, domain(node))
             for node, name in names(graph).items()
         }
+        for node in graph.nodes:
+            if isinstance(node.op, Constant | SizeValue) and node not in self.outputs:
+                self.update(node, recomputed=True)
         self._reads: dict[Node, list[Element]] = {}
         self._consumers: dict[Node, list[Node]] | None = None
 

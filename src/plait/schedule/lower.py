@@ -45,7 +45,7 @@ def lower(flow: Flow) -> Kernel:
 
 
 def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
-    """Append to `kinds` the kind of every loop of every stage: a shared loop has the one that is not serial."""
+    """Note the kind of every loop of every stage. A shared loop has the one that is not serial."""
     for loop in tree:
         if isinstance(loop, Loop):
             wishes = {flow[node].axes[loop.depth].kind: node for node in loop.stages}

@@ -38,7 +38,7 @@ def memory_of(flow: Flow, node: Node, kinds: Mapping[Node, list[Kind]]) -> Memor
     if SPACES.index(nest.memory or needed) < SPACES.index(needed):
         raise flow.error(
             node,
-            f"{flow.describe(crossed[kind])} reads it across the {kind} axis, which {nest.memory} memory cannot serve",
+            f"{flow.describe(crossed[kind])} reads it across {kind}, so it cannot be {nest.memory}",
             f'Use set_memory("{needed}"), or leave the choice to lowering.',
         )
     return nest.memory or needed

@@ -81,7 +81,7 @@ class Schedule:
         with self.flow.transaction():
             yield
         plain = tuple(Named(arg.name) if isinstance(arg, Stage) else arg for arg in args)
-        self.steps.append(Step(stage and stage.name, method, plain))
+        self.steps.append(Step(stage.name if stage else None, method, plain))
 
 
 class Stage:
@@ -115,7 +115,7 @@ class Stage:
         return self
 
     def unflatten(self, axis: int, extent: Size) -> Stage:
-        """Split an axis as a reshape does, into runs of an `extent` that belongs to the shapes and divides it."""
+        """Split an axis as a reshape does: `extent` divides it, and comes from the shapes."""
         axis = self._axis(axis)
         extent = extent if isinstance(extent, Poly) else self._integer(extent, "extent")
         if (isinstance(extent, int) and extent < 1) or exact_quotient(self.axes[axis].extent, extent) is None:
@@ -172,7 +172,7 @@ class Stage:
         return self
 
     def compute_with(self, pos: int, best_effort: bool = False) -> Stage:
-        """Compute the stage in the first `pos` loops of its first consumer, and leave it stored where it is."""
+        """Compute the stage in the first `pos` loops of its first consumer, but store it where it is."""
         pos = self._position(pos)
         with self.schedule.step(self, "compute_with", pos, *([True] if best_effort else [])):
             positions.compute_with(self._flow, self.node, pos, best_effort)
