@@ -121,3 +121,10 @@ def test_a_count_that_float32_cannot_hold_divides_in_float64():
 def test_a_variance_shares_the_mean_beside_it(keepdims):
     graph = trace(lambda x: (x.mean(1, keepdims=keepdims), x.var(1), x.std(1)), sample((3, 4))).graph
     assert sum(isinstance(node.op, Reduce) for node in graph.nodes) == 2
+
+
+def test_a_result_may_be_a_constant():
+    def fn(x):
+        return x.sum(), np.full_like(x[0], 12345), x[:0].max(initial=-77), np.full_like(x, 3)
+
+    assert agree(fn, whole(3, "f8"), how=compiled)
