@@ -102,11 +102,8 @@ def power_of_two(n: Expr) -> Expr:
 
 
 def scale(x: Expr, n: Expr) -> Expr:
-    """x * 2**n for a whole n. Each half of n is a normal exponent, and scaling by the first is exact."""
-    form = format_of(x)
-    both = bits(n + (form.rounder + 2 * form.bias))
-    half = both >> 1
-    return x * exponent_from(half.bitcast(x.dtype)) * exponent_from((both - half).bitcast(x.dtype))
+    """x * 2**n for a whole n, each half of which is a normal exponent."""
+    return prim("scale", x, n)
 
 
 def _horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
