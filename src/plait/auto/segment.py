@@ -90,6 +90,9 @@ def _objection(group: Group, grown: Group, space: Space, related: bool) -> str |
     rows = Group.of(space).links
     if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
         return "every one of its rows needs the whole result of a smaller kernel"
+    rows = Group.of(space).links
+    if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
+        return "every one of its rows needs the whole result of a smaller kernel"
     if len(grown.links) == len(group.links):
         return None
     if group.passes > 1 and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):

@@ -74,6 +74,9 @@ class Flow:
         for node in graph.nodes:
             if isinstance(node.op, Constant | SizeValue) and node not in self.outputs:
                 self.update(node, recomputed=True)
+        for node in graph.nodes:
+            if isinstance(node.op, Constant | SizeValue) and node not in self.outputs:
+                self.update(node, recomputed=True)
         self._reads: dict[Node, list[Element]] = {}
         self._consumers: dict[Node, list[Node]] | None = None
 
