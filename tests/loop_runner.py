@@ -22,7 +22,7 @@ class _Team(ctypes.Structure):
 
 
 class CompiledKernel:
-    """Call it with one array for each buffer. `launches` has the (count, cost) of the last call's block loops."""
+    """Call it with one array for each buffer. `launches` has each block loop's last (count, cost)."""
 
     def __init__(self, kernel, target=None):
         target = target or host_target()

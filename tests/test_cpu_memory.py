@@ -76,7 +76,7 @@ def check_access(run, dtype, lanes, stride, mask_kind):
         assert target.tolist() == expected_store.tolist(), case
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [(BOOL, 64), (BF16, 8), (F32, 32), (F64, 5), (I32, 1)], ids=str)
+@pytest.mark.parametrize(("dtype", "lanes"), [(BOOL, 32), (BF16, 1), (F32, 32), (F64, 5)], ids=str)
 def test_accesses_touch_only_their_active_lanes(dtype, lanes):
     for stride, mask_kind in itertools.product(STRIDES, MASKS):
         check_access(

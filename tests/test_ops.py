@@ -245,6 +245,20 @@ def test_rounding_to_half_precision_is_not_optimised_away(lanes):
     assert run_elementwise(square_then_divide, x.astype(F16), lanes=lanes).tolist() == [1, np.inf]
 
 
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+@pytest.mark.parametrize("number", [0.0, -0.0, np.nan])
+def test_float_rows_with_a_constant_operand(dtype, number):
+    """LLVM simplifies around constants, and must keep the signs of zeros and every NaN."""
+    (x,) = operands(dtype)
+    cases = [(*row, way) for row in loops((dtype, dtype)) for way in (1, -1) if row[0] not in ROUNDED]
+    results = run_elementwise(
+        lambda a: [scalar_form(name, (a, const(number, dtype))[::way], to) for name, to, way in cases], x
+    )
+    for (name, _, way), actual in zip(cases, results, strict=True):
+        expected = OPS[name].ufunc(*(x, np.full_like(x, number))[::way])
+        assert_same_bits(actual, expected, name, [x], name in EITHER_ZERO)
+
+
 def test_products_are_not_contracted(lanes):
     x = np.random.default_rng(0).normal(size=100).astype(F32)
     assert not run_elementwise(lambda a, b: a * a - b * b, x, x, lanes=lanes).any()

@@ -29,6 +29,8 @@ def cast(b: Builder, x: Value, source: DType, to: DType) -> Value:
         )
     if source == BOOL and to.kind == "f":
         return b.select(x, constant(1.0, to), zeros(element))
+    if source in (I64, U64) and to == F32 and not b.target.is_x86:  # LLVM 20 rounds twice on NEON
+        return b.convert("fptrunc", _fit_float64(b, x, source), element)
     if to.kind == "f":
         return b.convert("sitofp" if signed else "uitofp", x, element)
     return b.convert("trunc" if to.itemsize < source.itemsize else "sext" if signed else "zext", x, element)
@@ -134,10 +136,14 @@ def _cut(b: Builder, bits: Value, count: int) -> Value:
     return b.binary("and", b.binary("or", bits, b.binary("add", b.binary("and", bits, low), low)), ~low)
 
 
+def _fit_float64(b: Builder, x: Value, source: DType) -> Value:
+    """A float64 that rounds to the same narrower float as the 64-bit integer `x`."""
+    magnitude = b.intrinsic("smax", x, b.binary("sub", integer(0), x)) if source == I64 else x
+    return cast(b, b.select(b.binary("icmp ugt", magnitude, 1 << 53), _cut(b, x, 11), x), source, F64)
+
+
 def _round_to_odd(b: Builder, x: Value, source: DType) -> Value:
     """A float32 that rounds to the same half-precision number as `x`: 13 bits, the last odd if inexact."""
-    if source in (I64, U64):
-        magnitude = b.intrinsic("smax", x, b.binary("sub", integer(0), x)) if source == I64 else x
-        x = b.select(b.binary("icmp ugt", magnitude, 1 << 53), _cut(b, x, 11), x)
-    bits = _cut(b, b.convert("bitcast", cast(b, x, source, F64), "i64"), 53 - 13)
+    wide = _fit_float64(b, x, source) if source in (I64, U64) else cast(b, x, source, F64)
+    bits = _cut(b, b.convert("bitcast", wide, "i64"), 53 - 13)
     return b.convert("fptrunc", b.convert("bitcast", bits, "double"), "float")

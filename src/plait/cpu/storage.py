@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
 from plait.loops.expr import Buffer
-from plait.loops.ir import Allocate, Block, For, If, Statement, walk
+from plait.loops.ir import Allocate, Block, For, If, Statement, is_block, walk
 
 _LINE = 64
 _STACK_BUFFER_BYTES = 16 << 10
@@ -33,7 +33,7 @@ class Storage:
 
 
 def is_block_loop(statement: Statement) -> bool:
-    return isinstance(statement, For) and statement.kind.startswith("block")
+    return isinstance(statement, For) and is_block(statement.kind)
 
 
 def plan_storage(body: Block) -> Storage:

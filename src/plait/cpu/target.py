@@ -56,15 +56,17 @@ def host_target() -> Target:
 
 @cache
 def _host(vector_bytes: int | None) -> Target:
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    host = Target("neon", triple, llvm.get_host_cpu_name(), features.flatten() or "+neon", 16, 32)
-    if host.is_x86:
-        level = AVX512 if all(map(host.has, _AVX512)) else AVX2 if all(map(host.has, _AVX2)) else SSE4
-        if vector_bytes and vector_bytes < level.vector_bytes:
-            return replace(AVX2 if vector_bytes == 32 else SSE4, triple=triple)
-        # Turning a feature off turns off all that build on it, such as a partial AVX-512.
-        surplus = {AVX512: "", AVX2: ",-avx512f", SSE4: ",-avx2,-avx512f"}[level]
-        named = [f for f in host.features.split(",") if level is AVX512 or "avx512" not in f]
-        named = [f for f in named if level is not SSE4 or f != "+avx2"]
-        host = replace(level, triple=triple, cpu=host.cpu, features=",".join(named) + surplus)
-    return replace(host, vector_bytes=vector_bytes or host.vector_bytes)
+    triple, cpu, found = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if not triple.startswith("x86_64"):
+        level = NEON
+    elif all(found.get(name) for name in _AVX512):
+        level = AVX512
+    else:
+        level = AVX2 if all(found.get(name) for name in _AVX2) else SSE4
+        found["avx512f"], found["avx2"] = False, level is AVX2  # a level is used whole or not at all
+    if vector_bytes and vector_bytes < level.vector_bytes:
+        return replace(AVX2 if vector_bytes == 32 else SSE4, triple=triple)
+    # LLVM applies features in order, and one that is on turns on those it builds on.
+    ordered = sorted(found.items(), key=lambda feature: (not feature[1], feature[0]))
+    features = ",".join("-+"[on] + name for name, on in ordered)
+    return Target(level.name, triple, cpu, features, vector_bytes or level.vector_bytes, level.registers)

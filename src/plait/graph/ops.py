@@ -49,19 +49,10 @@ def _scaled(numerator: float, denominator: float) -> Callable[[Expr], Expr]:
 
 
 _ELEMENTARY_COSTS = {
-    **{"exp": 14, "exp2": 12, "expm1": 20, "log": 20, "log2": 22, "log10": 22, "log1p": 26},
-    **{"sin": 24, "cos": 24, "tan": 34, "arcsin": 30, "arccos": 30, "arctan": 28, "arctan2": 40},
-    **{
-        "sinh": 32,
-        "cosh": 24,
-        "tanh": 28,
-        "arcsinh": 48,
-        "arccosh": 44,
-        "arctanh": 38,
-        "cbrt": 34,
-        "hypot": 20,
-    },
-}
+    "exp": 14, "exp2": 14, "expm1": 30, "log": 49, "log2": 55, "log10": 57, "log1p": 35, "cbrt": 48,
+    "sin": 26, "cos": 26, "tan": 47, "arcsin": 23, "arccos": 28, "arctan": 25, "arctan2": 36, "hypot": 26,
+    "sinh": 32, "cosh": 30, "tanh": 30, "arcsinh": 63, "arccosh": 60, "arctanh": 52,
+}  # fmt: skip
 
 OPS: dict[str, Op] = {
     op.name: op
@@ -83,8 +74,8 @@ OPS: dict[str, Op] = {
         _row(np.reciprocal, formulas.reciprocal, 5),
         _row(np.square, lambda a: a * a),
         _row(np.sqrt, partial(prim, "sqrt"), 6),
-        _row(np.power, _floats(_elementary("power"), formulas.integer_power), 60),
-        _row(np.float_power, _elementary("power"), 60),
+        _row(np.power, _floats(_elementary("power"), formulas.integer_power), 100),
+        _row(np.float_power, _elementary("power"), 100),
         _row(np.copysign, formulas.copysign, 2, narrow=True),
         _row(np.heaviside, formulas.heaviside, 6),
         _row(np.nextafter, formulas.nextafter, 12, narrow=True),
