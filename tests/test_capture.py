@@ -426,10 +426,39 @@ def test_types_look_as_they_are():
     def f(x, s, box, items, table):
         exact = type(x) is np.ndarray, type(s) is float, type(box) is Box, type(items) is list
         loose = isinstance(box, collections.abc.Sized), isinstance(Box, type), isinstance(box, Layer)
-        return exact, loose, type(table) is dict, isinstance(x, np.random.Generator), type(box), type(x)
+        return (
+            exact,
+            loose,
+            len(box),
+            type(table) is dict,
+            isinstance(x, np.random.Generator),
+            type(box),
+            type(x),
+        )
 
     args = X, 0.5, Box(), [1], {}
     assert_same(strict(f)(*args), f(*args))
+
+
+def test_objects_that_cannot_be_looked_into_keep_their_kind():
+    def f(*things):
+        def annotated(rng: np.random.Generator | None = None):
+            return [callable(thing) for thing in things]
+
+        return annotated(), isinstance(things[0], np.random.Generator | None), sys.version_info >= (3, 11)
+
+    things = np.random.default_rng(), iter(()), os.getpid
+    assert strict(f)(*things) == f(*things)
+
+
+def test_copies_of_mappings_keep_their_kind():
+    ordered, counts = collections.OrderedDict(a=1), collections.defaultdict(int, a=2)
+    follows(lambda x: (ordered.copy(), ordered | {"b": x}, copy.copy(counts)["b"]), storer(ordered, "a", 2))
+
+
+def test_errstate_as_a_decorator():
+    k = [2]
+    follows(np.errstate(all="ignore")(lambda x: x * k[0]), storer(k, 0, 3))
 
 
 def test_subclass_hooks_do_not_run_again():

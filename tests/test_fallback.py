@@ -99,6 +99,7 @@ def test_the_attempt_draws_nothing():
         lambda: datetime.datetime.now().microsecond,
         lambda: os.getpid(),
         lambda: os.path.getsize(__file__),
+        lambda: np.datetime64("now").astype(int),
         lambda: len(globals()),
         lambda: eval("calls"),
         lambda: len(np.fromfile(__file__, np.uint8)),

@@ -39,7 +39,7 @@ _KEY_DEPTH = 4
 
 def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
     """A summary of arguments that picks a few entries to try. Their guards decide."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is np.ndarray:
         return value.shape, value.dtype
     if kind is int or kind is str or kind is bool:
@@ -130,7 +130,7 @@ class Fused(Inlined, Generic[P, R]):
 
     def __reduce__(self) -> Any:
         """By name if it is a decorated definition, as for a function, and never with its machine code."""
-        found = inspect.getmodule(self.__wrapped__)
+        found: Any = inspect.getmodule(self.__wrapped__)
         for name in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, name, None)
         return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))

@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
+import typing
 from typing import TYPE_CHECKING, Any
 
 from plait.capture import trust
@@ -33,7 +34,7 @@ _ORIGINAL = "__original__"
 
 def native_base(cls: type) -> type:
     """The class that gives its instances their memory layout."""
-    while trust.is_python_class(cls):
+    while trust.is_python_class(cls) or cls is typing.Generic:  # native since 3.12, but without state
         assert cls.__base__ is not None
         cls = cls.__base__
     return cls
@@ -225,6 +226,9 @@ class Classes:
                 if not isinstance(_lookup(type(self), name), _DataMember):
                     raise mirror.refuse_store(f"the attribute `{name}` of a {type(self).__name__}")
                 return object.__setattr__(self, name, value)
+
+            def __dir__(self) -> Any:
+                raise mirror.refuse("`dir` of an object cannot be followed", "Use vars(obj), or name them.")
 
             def __delattr__(self, name: str) -> None:
                 if mirror.origin(self) is not None:

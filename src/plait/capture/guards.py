@@ -130,7 +130,7 @@ class Guards:
         code = compile(text, __file__ + ":generated", "exec")
         functions = []
         for miss in misses:
-            namespace = {**self._namespace, "miss": miss}
+            namespace = {**self._namespace, "__name__": __name__, "miss": miss}
             exec(code, namespace)
             function = namespace.pop("enter")
             function.__code__ = function.__code__.replace()  # CPython specialises code for one namespace

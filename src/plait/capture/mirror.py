@@ -26,7 +26,7 @@ from plait.capture import arrays, classes, trust
 from plait.capture.functions import Functions
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
-from plait.capture.standins import Dict, List, Module, Opaque, Type, unchanged
+from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
 from plait.trace import Tracer, current
 
 T = TypeVar("T")
@@ -179,11 +179,10 @@ class Mirror:
         if issubclass(kind, type):
             if self.classes.can_copy(value):
                 return self.classes.twin(value)
-        elif (base := classes.native_base(kind)) in classes.INSTANCE_BASES and kind is not object:
-            if self.classes.can_copy(kind) and not hasattr(kind, "__array_ufunc__"):
+        elif self.classes.can_copy(kind) and not hasattr(kind, "__array_ufunc__"):
+            base = classes.native_base(kind)
+            if base in classes.INSTANCE_BASES:
                 return self.classes.instance(value, source, base)
-        elif kind is object:  # a sentinel
-            return object()
         return self.opaque(value, source, *_complaint(value))
 
     def _array(self, value: Any, source: Source) -> Any:
@@ -260,8 +259,8 @@ class Mirror:
             self.guards.require_object(source, MISSING)
         return value is MISSING
 
-    def opaque(self, value: object, source: Source, problem: str, remedy: str) -> Opaque:
-        return self.remember(value, source, Opaque(self, value, problem, remedy))
+    def opaque(self, value: object, source: Source, problem: str, remedy: str) -> Any:
+        return self.remember(value, source, opaque(self, value, problem, remedy))
 
     def remember(self, value: object, source: Source, stand_in: T, unique: bool = True) -> T:
         """From now on, `value` has this stand-in wherever it is found."""
@@ -330,6 +329,9 @@ def _complaint(value: Any) -> tuple[str, str]:
     homes = (type(value).__module__, type(owner).__module__, named and getattr(value, "__module__", None))
     if any("random" in str(home) for home in homes):
         return f"{name} draws random numbers", "Draw them outside the fused function, and pass them in."
+    if isinstance(value, type) and trust.is_python_class(value):
+        problem = f"{name} has a metaclass, a native base or a `__getattribute__` that cannot be followed"
+        return problem, "Use it outside the fused function, and pass the result in."
     if hasattr(type(value), "__array__") and not named:
         return f"{name} is not a NumPy array", "Convert it outside the fused function, as with np.asarray."
     problem = f"{name} may change something, or give another result at the next call"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -49,8 +50,22 @@ _OTHERS = """
     eq ne lt le gt ge hash repr str format int float complex index round neg pos abs invert
     array array_ufunc array_function dir fspath
 """
-for _name in (*_OTHERS.split(), *[side + name for name in _BINARY.split() for side in ("", "r")]):
-    setattr(Opaque, f"__{_name}__", Opaque._refuse)
+_SPECIAL = (*_OTHERS.split(), *[side + name for name in _BINARY.split() for side in ("", "r")])
+
+
+@functools.lru_cache(maxsize=256)
+def _opaque_class(kind: type) -> Any:
+    """It has the special methods that `kind` has, which is all that `callable` and `Iterable` look at."""
+    names = [f"__{name}__" for name in _SPECIAL]
+    present = [name for name in names if any(name in vars(base) for base in kind.__mro__)]
+    methods: dict[str, Any] = dict.fromkeys((*present, "__bool__", "__array__"), Opaque._refuse)
+    if issubclass(kind, type):  # `Generator | None`, in an annotation or for isinstance
+        methods |= dict.fromkeys(("__or__", "__ror__"), lambda a, b: (a, type(b) if b is None else b))
+    return type("Opaque", (Opaque,), {"__slots__": (), **methods})
+
+
+def opaque(mirror: Mirror, real: object, problem: str, remedy: str) -> Any:
+    return _opaque_class(type(real))(mirror, real, problem, remedy)  # type: ignore[arg-type]
 
 
 class Module(types.ModuleType):
@@ -113,7 +128,7 @@ class Dict(dict[Any, Any]):
         self._read: dict[object, Any] = {}
         self._filled = False
         # What dict.items(d) or dict.get(d, key) would find, going past the methods here.
-        unread = Opaque(
+        unread = opaque(
             mirror, real, "a captured dict is read by a method of `dict` itself", "Call d.method()."
         )
         dict.update(self, dict.fromkeys([key for key in real if type(key) is str], unread))
@@ -149,8 +164,10 @@ class Dict(dict[Any, Any]):
             raise KeyError(key)
         return value
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        return dict, (self.copy(),)
+    def copy(self) -> Any:
+        if (kind := type(self._real)) is collections.defaultdict:
+            return kind(self._mirror.attribute(self._real, self._source, "default_factory"), self.items())
+        return (kind if kind is collections.OrderedDict else dict)(self.items())
 
     def _fill(self) -> Dict:
         if not self._filled:
@@ -165,20 +182,24 @@ class Dict(dict[Any, Any]):
         raise self._mirror.refuse_store("a dict")
 
 
-def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: method(*[arg._fill() if type(arg) is Dict else arg for arg in args])
+def _after_filling(name: str) -> Callable[..., Any]:
+    return lambda *args: getattr(dict, name)(*[arg._fill() if type(arg) is Dict else arg for arg in args])
 
 
-for (
-    _name
-) in "keys values items copy __iter__ __reversed__ __len__ __eq__ __ne__ __or__ __ror__ __repr__".split():  # noqa: SIM905
-    setattr(Dict, _name, _after_filling(getattr(dict, _name)))
-for _name in "clear pop popitem setdefault update __setitem__ __delitem__ __ior__".split():  # noqa: SIM905
-    setattr(Dict, _name, Dict._refuse)
-for (
-    _name
-) in "append clear extend insert pop remove reverse sort __setitem__ __delitem__ __iadd__ __imul__".split():  # noqa: SIM905
-    setattr(List, _name, List._refuse)
+def _on_a_copy(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.copy(), name)(*args)
+
+
+_METHODS: tuple[tuple[type, str, Callable[[str], object]], ...] = (
+    (Dict, "keys values items __iter__ __reversed__ __len__ __eq__ __ne__", _after_filling),
+    (Dict, "__or__ __ror__ __repr__ __reduce_ex__", _on_a_copy),
+    (Dict, "clear pop popitem setdefault update __setitem__ __delitem__ __ior__", lambda _: Dict._refuse),
+    (List, "append clear extend insert pop remove reverse sort", lambda _: List._refuse),
+    (List, "__setitem__ __delitem__ __iadd__ __imul__", lambda _: List._refuse),
+)
+for _class, _names, _make in _METHODS:
+    for _name in _names.split():
+        setattr(_class, _name, _make(_name))
 
 
 class _TypeType(type):
@@ -188,7 +209,7 @@ class _TypeType(type):
         (value,) = args
         if isinstance(value, type):
             return cls
-        disguised = is_traced(value) or type(value) in (Opaque, Module, List, Dict)
+        disguised = is_traced(value) or issubclass(type(value), Opaque | Module | List | Dict)
         return value.__class__ if disguised or "__disguised__" in vars(type(value)) else type(value)
 
     def __instancecheck__(cls, value: object) -> bool:

@@ -32,7 +32,8 @@ _IMPURE_MODULES = tuple(
 _IMPURE = {
     "builtins": "__import__ breakpoint compile eval exec globals id input open print type",
     "contextlib": "chdir redirect_stderr redirect_stdout",
-    "numpy": "fromfile fromregex genfromtxt get_printoptions getbufsize geterr geterrcall info load loadtxt "
+    "numpy": "datetime64 "  # it reads the clock for "now"
+    "fromfile fromregex genfromtxt get_printoptions getbufsize geterr geterrcall info load loadtxt "
     "memmap save savetxt savez savez_compressed set_printoptions setbufsize seterr seterrcall show_config "
     "show_runtime",
     "plait": "set_num_threads",
@@ -45,8 +46,9 @@ _BUILT_IN_CLASSES = frozenset(
     value for module in (builtins, types) for value in vars(module).values() if isinstance(value, type)
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type(...), type(NotImplemented)})
+_TOKENS = (object, type(sys.version_info), type(sys.float_info))
 _UNCHANGING = (np.dtype, np.finfo, np.iinfo, fractions.Fraction, re.Pattern, enum.Enum, operator.attrgetter)
-_UNCHANGING += (types.GenericAlias, types.UnionType, type(np._NoValue))  # type: ignore[assignment, attr-defined]
+_UNCHANGING += (types.UnionType, type(np._NoValue))  # type: ignore[assignment, attr-defined]
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, "<frozen ")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -98,7 +100,7 @@ def is_python_class(cls: type) -> bool:
 def is_constant(value: Any) -> bool:
     """Whether it can be used as it is: it never changes, and leads to nothing that does."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in _SCALARS or kind in _TOKENS:
         return True
     if kind is tuple:
         return all(map(is_constant, value))
@@ -125,6 +127,11 @@ def is_constant(value: Any) -> bool:
     if kind is operator.itemgetter or kind is operator.methodcaller:
         make, args = value.__reduce__()
         return is_constant((args, getattr(make, "args", ()), *getattr(make, "keywords", {}).values()))
-    return (issubclass(kind, _UNCHANGING) or kind.__module__ in ("typing", "dataclasses")) and is_pure_class(
-        kind
-    )
+    if not is_pure_class(kind):
+        return False
+    if kind is types.GenericAlias or kind.__module__ == "typing":  # calling Box[int] makes a Box
+        origin = getattr(value, "__origin__", None)
+        return not isinstance(origin, type) or is_pure_class(origin)
+    if kind.__bases__ == (object,) and is_python_class(kind) and not any(map(callable, vars(kind).values())):
+        return not getattr(value, "__dict__", None)  # a sentinel, which its library compares by identity
+    return issubclass(kind, _UNCHANGING) or kind.__module__ == "dataclasses"
