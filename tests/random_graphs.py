@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-
 from guard_pages import guarded
 
-DTYPES = [np.dtype(name) for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f8 f8 f4 f4 f4 f4 f4".split()]
+DTYPES = [np.dtype(code) for code in "?bhilBHILeddfffff"]
 DTYPES.append(np.dtype(ml_dtypes.bfloat16))
 EXTENTS = [0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 50, 64, 65, 100, 130]
 LONG_EXTENTS = [256, 600, 1024, 1100, 2500, 5000, 20_001]

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
+from random_graphs import assert_same_bits, random_program
 
 import plait
 from plait import compiler
-from random_graphs import assert_same_bits, random_program
 
 EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "120"))
 THOROUGH = settings(

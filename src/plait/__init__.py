@@ -3,20 +3,28 @@
 from plait.base.errors import FallbackWarning, PlaitError, ScheduleError, ShapeError, TraceError
 from plait.capture.spec import Spec
 from plait.fuse import fuse
+from plait.hand.fusion import Fusion
+from plait.hand.schedule import Schedule
+from plait.hand.welford import welford
 from plait.program import Program
 from plait.runtime.threads import set_num_threads
+from plait.schedule.schedule import Stage
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "Fusion",
     "PlaitError",
     "Program",
+    "Schedule",
     "ScheduleError",
     "ShapeError",
     "Spec",
+    "Stage",
     "TraceError",
     "__version__",
     "fuse",
     "set_num_threads",
+    "welford",
 ]

@@ -21,7 +21,7 @@ from plait.capture.guards import MISSING
 from plait.capture.mirror import History, Inlined
 from plait.capture.spec import Spec
 from plait.entry import Entry, Failure, build
-from plait.program import Program, arrays_in, spec_of
+from plait.program import FusedProgram, Program, arrays_in, spec_of
 from plait.trace import current
 
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ class Fused(Inlined, Generic[P, R]):
         given = arrays_in(self._by_name(*args, **kwargs))
         specs = {name: spec_of(a) for name, a in given if type(a) is Spec or not arrays.obstacle(a)}
         probe = entry.probe if self._chosen_target() == "cpu" else lambda *args, **kwargs: MISSING
-        return Program(strict, entry.compiled, probe, specs, self._by_name)
+        return FusedProgram(strict, entry.compiled, probe, specs, self._by_name)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The kernels for these arguments: why they were cut there, their schedules, and the bytes moved."""

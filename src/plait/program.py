@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from plait.base.errors import ShapeError
+from plait.base.errors import ScheduleError, ShapeError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
 from plait.capture.mirror import Inlined
 from plait.capture.spec import Spec
-from plait.compiler import Compiled
+from plait.compiler import Compiled, Kernel
+from plait.schedule.schedule import Stage
 
 R_co = TypeVar("R_co", covariant=True)
 
 _DEEPEST = 32
 
 
-class Program(Inlined, Generic[R_co]):
-    """What `compile` returns. Call it like the function, with arrays that fit what it was compiled for."""
+class Program(Inlined, ABC, Generic[R_co]):
+    """What `compile` returns. Call it with arrays that fit what it was compiled for."""
 
+    _compiled: Compiled
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R_co: ...
+
+    @property
+    def kernels(self) -> Sequence[Kernel]:
+        """The generated kernels, in launch order."""
+        return self._compiled.kernels
+
+    def source(self, stage: str) -> str:
+        """The text of a stage: "graph", "loops", "llvm" or "asm"."""
+        return self._compiled.source(stage)
+
+    def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
+        """The stages in whose loops `compute_with` put this one; none if it was not set."""
+        raise ScheduleError("this program comes from a fused function, not from a schedule with stages")
+
+
+class FusedProgram(Program[R_co]):
     def __init__(
         self,
         function: Callable[..., R_co],
@@ -36,32 +58,24 @@ class Program(Inlined, Generic[R_co]):
         result: R_co = self._probe(*args, **kwargs)
         if result is not MISSING:
             return result
-        self._check(dict(arrays_in(self._name(*args, **kwargs))))
+        check_arrays(self._expected, dict(arrays_in(self._name(*args, **kwargs))))
         return self._inlined(*args, **kwargs)
-
-    @property
-    def kernels(self) -> Sequence[Any]:
-        """The generated kernels, in launch order."""
-        return self._compiled.kernels
-
-    def source(self, stage: str) -> str:
-        """The text of a stage: "graph", "loops", "llvm" or "asm"."""
-        return self._compiled.source(stage)
 
     def __repr__(self) -> str:
         specs = ", ".join(f"{name}: {spec}" for name, spec in self._expected.items())
         return f"<plait.Program {getattr(self._inlined, '__name__', '')}({specs})>"
 
-    def _check(self, given: dict[str, Any]) -> None:
-        for name in {**self._expected, **given}:
-            spec, value = self._expected.get(name), given.get(name)
-            found = "no array" if value is None else f"shape {tuple(value.shape)} and dtype {value.dtype}"
-            if spec is None or value is None or not _fits(value, spec):
-                raise ShapeError(
-                    f"the program was compiled for {spec or 'no array'} as `{name}`, but got {found}",
-                    user_line(),
-                    "Compile with None for the extents that vary, or call the fused function itself.",
-                )
+
+def check_arrays(expected: dict[str, Spec], given: dict[str, Any]) -> None:
+    for name in {**expected, **given}:
+        spec, value = expected.get(name), given.get(name)
+        found = "no array" if value is None else f"shape {tuple(value.shape)} and dtype {value.dtype}"
+        if spec is None or value is None or not _fits(value, spec):
+            raise ShapeError(
+                f"the program was compiled for {spec or 'no array'} as `{name}`, but got {found}",
+                user_line(),
+                "Compile with None for the extents that vary.",
+            )
 
 
 def spec_of(array: Any) -> Spec:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from plait.base.sizes import Shape, Size, evaluate, product, symbols
+from plait.graph.indexing import computation
 from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, View
 from plait.graph.ops import OPS
+from plait.graph.reductions import REDUCTIONS
 
 # Costs count vector instructions for each element.
 MEMORY_COST = 32  # of writing a value to main memory and reading it back
@@ -25,7 +27,7 @@ def elements(shape: Shape) -> int:
 
 
 def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Cone]:
-    """The anchors in the order written. A value is stored if computing it twice costs over `store_cost`."""
+    """The anchors, producers first. A value is stored if computing it twice costs over `store_cost`."""
     anchors = {output.node for output in graph.outputs} | {n for n in graph.nodes if isinstance(n.op, Reduce)}
     forks, repeats = _uses(graph, anchors)
     cones: dict[Node, Cone] = {}
@@ -57,12 +59,18 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
             per_table = total > 10 and repeat >= 4 and repeat * elements(node.shape) > SMALL
             if (node in forks and total > store_cost) or (repeat > 1 and per_row) or per_table:
                 anchors.add(node)
-    return {node: cones[node] for node in graph.nodes if node in anchors}
+    # Reductions that nothing reads come last, so that they can ride along with any earlier pass.
+    read = {computation(arg) for node in graph.nodes for arg in node.args}
+    chosen = [node for node in graph.nodes if node in anchors]
+    chosen.sort(key=lambda node: isinstance(node.op, Reduce) and computation(node) not in read)
+    return {node: cones[node] for node in chosen}
 
 
 def _own_cost(node: Node) -> int:
     if isinstance(node.op, Map):
         return OPS[node.op.name].cost
+    if isinstance(node.op, Reduce):
+        return REDUCTIONS[node.op.name].cost
     return 1 if node.args or isinstance(node.op, Input) else 0
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from plait.auto.anchors import guess
+from plait.auto.anchors import SMALL, elements, guess
 from plait.auto.spaces import Access, Factor, Space, distance
 from plait.base.sizes import Size, product, symbols
-from plait.graph.ir import Node
+from plait.graph.ir import Node, Reduce
 
 SHORT = 8  # a loop of at most this extent would leave most of a vector idle
+_FOLDED_ROWS = 64
 
 Link: TypeAlias = dict[Node, Factor]
 """Factors that can be one loop: one of each member, or one of a single member."""
@@ -49,7 +50,7 @@ def volume(runs: Iterable[Run]) -> int:
 @dataclass(frozen=True, eq=False)
 class Group:
     members: dict[Node, Space]
-    links: tuple[Link, ...]  # shared by all members, and reduced by none
+    links: tuple[Link, ...]  # shared by all members
 
     @staticmethod
     def of(space: Space) -> Group:
@@ -60,15 +61,39 @@ class Group:
         reads = [read for read in space.reads if read.node in self.members]
         twin = None if reads else self.twin(space)
         links = []
-        for link in self.links:
+        for link in self.links if all(not f.reduced for r in reads for f in self.factors(r.node)) else ():
             found = {self.members[read.node].along(link[read.node], read.point) for read in reads}
             if twin is not None:
                 found = {space.factors[twin.factors.index(link[twin.node])].symbol.size}
             for factor in space.factors:
-                same = factor.extent == next(iter(link.values())).extent and found == {factor.symbol.size}
-                if same and not factor.reduced:
+                if factor.extent == next(iter(link.values())).extent and found == {factor.symbol.size}:
                     links.append(link | {space.node: factor})
-        return Group(self.members | {space.node: space}, tuple(links))
+        kept = [link for link in links if not link[space.node].reduced]
+        folds = not kept and len(links) == len(self.links) and self.can_fold(space)
+        return Group(self.members | {space.node: space}, tuple(links if folds else kept))
+
+    def factors(self, node: Node) -> list[Factor]:
+        return [link[node] for link in self.links]
+
+    def can_fold(self, space: Space) -> bool:
+        """Whether a reduction across the rows can be taken along while each row is in the cache."""
+        columns = elements(space.node.shape)
+        worth = space.size > SMALL and self.passes > 0 and volume(self.shared) >= _FOLDED_ROWS
+        return worth and SHORT < columns <= SMALL and self.vector is None
+
+    @cached_property
+    def folds(self) -> bool:
+        """Whether some member reduces the shared loops. Then no other member reads it."""
+        return any(factor.reduced for link in self.links for factor in link.values())
+
+    @cached_property
+    def levels(self) -> dict[Node, int]:
+        """How many reductions lie before each member. Those of one level do not depend on each other."""
+        levels: dict[Node, int] = {}
+        for node, member in self.members.items():
+            sources = [read.node for read in member.reads if read.node in levels]
+            levels[node] = max((levels[s] + isinstance(s.op, Reduce) for s in sources), default=0)
+        return levels
 
     def twin(self, space: Space) -> Space | None:
         """A member whose loops an unrelated anchor could follow."""
@@ -110,8 +135,8 @@ class Group:
 
     @cached_property
     def passes(self) -> int:
-        """How many members have long loops of their own: each is a pass over a shared iteration's data."""
-        return sum(volume(runs) > SHORT for runs in self.private.values())
+        """How often the members go over the data of one shared iteration."""
+        return len({self.levels[node] for node, runs in self.private.items() if volume(runs) > SHORT})
 
     @cached_property
     def vector(self) -> Run | None:

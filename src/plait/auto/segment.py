@@ -11,6 +11,7 @@ from plait.auto.groups import Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
 from plait.base.sizes import dense_strides
+from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
 ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
@@ -25,13 +26,13 @@ class Segment:
     fusion: Graph
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    reason: str | None  # why it is not part of an earlier kernel
+    reason: str  # why it is not part of an earlier kernel, if there is one
 
 
 @dataclass(eq=False, slots=True)
 class _Kernel:
     group: Group
-    reason: str | None
+    reason: str
     turn: int  # its place in the launch order
     needed: bool = False  # by another kernel, so it can no longer be put off
 
@@ -71,7 +72,9 @@ def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
                 kernels[kernel] = kernels.pop(kernel)
             break
         else:
-            kernel = _Kernel(Group.of(space), reason, next(turns))
+            kernel = _Kernel(
+                Group.of(space), reason or "it must wait for several earlier kernels", next(turns)
+            )
             kernels[kernel] = None
         home[space.node] = kernel
         for source in sources:
@@ -90,20 +93,23 @@ def _objection(group: Group, grown: Group, space: Space, related: bool) -> str |
     rows = Group.of(space).links
     if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
         return "every one of its rows needs the whole result of a smaller kernel"
-    rows = Group.of(space).links
-    if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
-        return "every one of its rows needs the whole result of a smaller kernel"
     if len(grown.links) == len(group.links):
         return None
-    if group.passes > 1 and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):
+    if (group.passes > 1 or group.folds) and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):
         return "it runs across the rows that an earlier kernel finishes one by one, in the cache"
     if not related and not grown.links:
         return "it runs along other axes than the earlier kernel"
-    # What the members keep for each other is scratch, which must stay proportional to a row.
-    kept = [r.node for r in space.reads if r.node in group.members]
-    largest = max((volume(run for run in grown.private[node] if not run.reduced) for node in kept), default=0)
-    if largest > SMALL and volume(grown.shared) < ENOUGH_TASKS:
-        return "it needs all of a large earlier result at once"
+    # What the members keep for each other is scratch. It may be as large as what a reduction spans,
+    # which then can be computed within that reduction; but otherwise it must stay small.
+    for node in dict.fromkeys(read.node for read in space.reads if read.node in group.members):
+        spanned = isinstance(space.node.op, Reduce) and node.shape == domain(space.node)
+        kept = volume(run for run in grown.private[node] if not run.reduced)
+        if (
+            kept > SMALL
+            and volume(grown.shared) < ENOUGH_TASKS
+            and (isinstance(node.op, Reduce) or not spanned)
+        ):
+            return "it needs all of a large earlier result at once"
     return None
 
 

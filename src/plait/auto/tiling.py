@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from plait.auto.anchors import SMALL
-from plait.auto.groups import SHORT, Group, Run, volume
+from plait.auto.anchors import SMALL, elements
+from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
+from plait.graph.ir import Graph, Output, Reduce
+from plait.graph.reductions import REDUCTIONS
 
 CACHE_BYTES = 1 << 19  # what a core can count on keeping between two passes
 _WIDE_TILE = 1024  # columns: enough of each row for the hardware to prefetch along it
+NARROW_TILE = 256
 _TALL = 2048  # rows: more cannot be walked down in narrow tiles without missing the TLB
 _LIGHT = 40  # the cost up to which a body is cheap enough to repeat
+_LINE = 64
+
+_STREAMED_BYTES = 24 << 20  # a kernel that moves more overruns the last-level cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +26,7 @@ class Tiling:
     native: int  # lanes in a register
     widest: int  # lanes in a vector of several registers, whose chains of instructions overlap
     tile: int  # elements of the shared vector loop that the members finish together; 0 for one vector
+    streams: int  # rows of a tile that are read at once, from places far apart; 0 for neighbouring rows
     transposed: Run | None  # a shared loop along which an input is contiguous, though vectors are not
     outer: bool  # threads share the shared loops, rather than each member's own
     unroll: bool  # short loops are worth writing out
@@ -37,27 +44,39 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
     own = volume(group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
     widest = native * (1 if group.cost > 200 else 2 if group.cost > _LIGHT or across_short_rows else 4)
+    welford = any(isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].settles for node in group.members)
+    if welford:  # its state fills the registers, so a vector is just a cache line
+        widest = max(native, _LINE // min(node.dtype.itemsize for node in group.largest.cone if node.shape))
     tasks = volume(run for run in group.shared if run is not vector)
-    tile = 0
+    tile = streams = 0
     if vector is not None:
-        if own > 2 * SHORT and _streams(group):
+        if own > 2 * SHORT and _walks_memory(group):
             fitting = [
                 columns
-                for columns in (_WIDE_TILE, 256, widest)
+                for columns in (_WIDE_TILE, NARROW_TILE, widest)
                 if tasks * vector.length >= ENOUGH_TASKS * columns
                 and (group.passes < 2 or own * columns * itemsize <= CACHE_BYTES)
             ]
             tile = fitting[0] if fitting and own <= _TALL else _WIDE_TILE
+            # The hardware prefetches along several distant rows, but not back and forth among near ones.
+            if min(tile, vector.length) > widest:
+                streams = (16 if welford else 8) // (1 + (_large_arrays(group) > 2))
         tasks *= -(-vector.length // (tile or widest))
     transposed = _transposed(group)
     unroll = size > SMALL // 8 and (group.cost <= _LIGHT or transposed is None)
-    return Tiling(native, widest, tile, transposed, tasks >= ENOUGH_TASKS or own <= SMALL // 8, unroll)
+    outer = tasks >= ENOUGH_TASKS or size <= SMALL
+    return Tiling(native, widest, tile, streams, transposed, outer, unroll)
 
 
-def _streams(group: Group) -> bool:
+def _walks_memory(group: Group) -> bool:
     """Whether the largest member walks through an array of its own size, rather than reusing small ones."""
     largest = group.largest
     return any(access.weight >= largest.size for access in group.accesses[largest.node])
+
+
+def _large_arrays(group: Group) -> int:
+    accesses = [access for each in group.accesses.values() for access in each]
+    return len({access.node for access in accesses if access.weight >= group.largest.size})
 
 
 def _transposed(group: Group) -> Run | None:
@@ -75,3 +94,22 @@ def _transposed(group: Group) -> Run | None:
                     if run.length > SHORT and access.stride(run.factors(node)[-1]) == 1:
                         return run
     return None
+
+
+def is_streamed(output: Output, fusion: Graph, group: Group, tiling: Tiling) -> bool:
+    """Whether an output is written in whole, aligned cache lines, and would not stay in the cache anyway."""
+    node = output.node
+    arrays = (*fusion.inputs, *[other.node for other in fusion.outputs])
+    sizes = {array: elements(array.shape) * array.dtype.itemsize for array in arrays}
+    if (
+        isinstance(node.op, Reduce)
+        or sizes[node] < _STREAMED_BYTES // 8
+        or sum(sizes.values()) < _STREAMED_BYTES
+    ):
+        return False
+    vector = group.vector or vector_run(group.private[node])
+    store = next(access for access in group.accesses[node] if access.node is node)
+    if vector is None or store.stride(vector.factors(node)[-1]) != 1:
+        return False
+    whole_lines = vector.length * node.dtype.itemsize % _LINE == 0 or vector.length == elements(node.shape)
+    return whole_lines and tiling.lanes(vector) * node.dtype.itemsize >= _LINE

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from plait.auto.rewrites import rewrite_for_speed
 from plait.auto.segment import Segment, segment
-from plait.base.sizes import Size
+from plait.base.sizes import Shape, Size
 from plait.compiler.explain import explain
-from plait.compiler.kernels import Code, History, code_for, process_history
+from plait.compiler.kernels import Code, History, code_for, process_history, scheduled_code
 from plait.cpu import codegen, jit
 from plait.cpu.target import Target
 from plait.graph.ir import Graph, Node, free_symbols
@@ -15,6 +17,7 @@ from plait.graph.printer import format_graph
 from plait.graph.verify import verify_graph
 from plait.loops.printer import format_kernel
 from plait.runtime.plan import Allocation, Launch, Plan
+from plait.schedule.schedule import Step
 
 STAGES = ("graph", "loops", "llvm", "asm")
 
@@ -32,7 +35,7 @@ class Kernel:
         """Its text at one stage of compilation: "graph", "loops", "llvm" or "asm"."""
         _check_stage(stage)
         code = self._code
-        pairs = zip(free_symbols(code.fusion), self._sizes, strict=True)
+        pairs = zip(free_symbols(code.fusion), self._sizes, strict=False)
         given = "".join(f", {symbol} = {size}" for symbol, size in pairs if size != symbol.size)
         if stage in ("graph", "loops"):
             text = format_graph(code.fusion) if stage == "graph" else format_kernel(code.loops)
@@ -67,6 +70,7 @@ def _check_stage(stage: str) -> None:
 def compile_graph(graph: Graph, target: Target, *, alone: bool = False) -> Compiled:
     """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text."""
     verify_graph(graph)
+    graph = rewrite_for_speed(graph)
     history = History() if alone else process_history
     segments = segment(graph)
     slots = {node: k for k, node in enumerate(graph.inputs)}
@@ -90,3 +94,19 @@ def compile_graph(graph: Graph, target: Target, *, alone: bool = False) -> Compi
     outputs = tuple(slot(output.node) for output in graph.outputs)
     plan = Plan(len(graph.inputs), tuple(allocations), tuple(launches), outputs)
     return Compiled(graph, target, tuple(segments), tuple(kernels), plan)
+
+
+def compile_schedule(
+    fusion: Graph, steps: tuple[Step, ...], target: Target, strides: Mapping[Node, Shape]
+) -> Compiled:
+    """One kernel, scheduled by these calls. `strides` are for inputs that are not packed: 1s and symbols."""
+    verify_graph(fusion)
+    code = scheduled_code(fusion, steps, target, strides)
+    extra = [size for each in strides.values() for size in each if size != 1]
+    sizes = (*[symbol.size for symbol in free_symbols(fusion)], *extra)
+    results = tuple(Allocation(out.node.shape, out.node.dtype, out.order) for out in fusion.outputs)
+    slots = tuple(range(len(fusion.inputs) + len(results)))
+    plan = Plan(
+        len(fusion.inputs), results, (Launch(code.loaded, slots, sizes),), slots[len(fusion.inputs) :]
+    )
+    return Compiled(fusion, target, (), (Kernel("kernel0", code, sizes),), plan)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from textwrap import fill, indent
+from collections.abc import Sequence
+from textwrap import indent
 
 from plait.auto.heuristics import auto_schedule
 from plait.auto.segment import Segment
 from plait.base.sizes import Size, product
+from plait.compiler.script import format_script
 from plait.cpu.target import Target
 from plait.graph.ir import Cast, Concat, Graph, Input, Map, Node, Reduce
-from plait.graph.printer import format_graph
-from plait.schedule.schedule import Named, Step
 
 
 def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
@@ -28,49 +26,11 @@ def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
         sources = dict.fromkeys(str(node.line) for node in fusion.nodes if node.args and node.line)
         lines += ["", f"kernel{number}" + (f", from {', '.join(sources)}" if sources else "")]
         if number:
-            lines.append(f"  cut because {part.reason or 'it must wait for several earlier kernels'}")
+            lines.append(f"  cut because {part.reason}")
         read, written = sum(map(_bytes, fusion.inputs)), sum(_bytes(out.node) for out in fusion.outputs)
         lines.append(f"  reads {_format_bytes(read)}, writes {_format_bytes(written)}")
-        lines.append(indent(format_graph(fusion), "  "))
-        calls = "\n".join(format_steps(auto_schedule(fusion, target).steps))
-        lines += ["  schedule:", indent(calls, "    ")]
+        lines.append(indent(format_script(fusion, auto_schedule(fusion, target).steps), "  "))
     return "\n".join(lines)
-
-
-def format_steps(steps: Sequence[Step]) -> Iterator[str]:
-    """The calls as Python, with those on one stage chained."""
-    made = {step.result for step in steps}
-
-    def stage(name: str | None) -> str:
-        return "s" if name is None else name if name in made else f"s[{name}]"
-
-    def call(step: Step) -> str:
-        args = [
-            stage(a.name) if isinstance(a, Named) else repr(list(a) if isinstance(a, tuple) else a)
-            for a in step.args
-        ]
-        return f".{step.method}({', '.join(args)})"
-
-    def chain(step: Step) -> object:
-        return (
-            "recompute"
-            if step.method == "recompute"
-            else step
-            if step.result or not step.stage
-            else (step.stage,)
-        )
-
-    for key, chained in groupby(steps, chain):
-        first, *rest = chained
-        if key == "recompute" and rest:
-            values = ", ".join(step.stage or "" for step in (first, *rest))
-            yield fill(f"for v in ({values}):", 100, subsequent_indent=" " * 10) + "\n    s[v].recompute()"
-        else:
-            yield (
-                f"{first.result} = " * bool(first.result)
-                + stage(first.stage)
-                + "".join(map(call, (first, *rest)))
-            )
 
 
 def _count(number: int, noun: str) -> str:

@@ -19,7 +19,6 @@ from plait.graph.ir import (
     Input,
     Node,
     Operation,
-    Output,
     Reshape,
     SizeValue,
     Slice,
@@ -116,8 +115,7 @@ def _map_numbers(fusion: Graph, change: Callable[[Size, Role], Size]) -> Graph:
                 op = Slice(sizes(starts, ()), sizes(steps, (-1, 1)))
         args = tuple([copies[arg] for arg in node.args])
         copies[node] = Node(op, args, sizes(node.shape, (0, 1)), node.dtype, node.line)
-    outputs = tuple(Output(copies[output.node], output.order) for output in fusion.outputs)
-    return Graph(tuple(copies[node] for node in fusion.inputs), tuple(copies.values()), outputs)
+    return fusion.rebuilt(copies)
 
 
 def _take_numbers(fusion: Graph) -> tuple[Graph, list[tuple[int, Role]]]:

@@ -5,25 +5,27 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Generic, TypeVar
 
 from plait.auto.heuristics import auto_schedule
 from plait.base.errors import ScheduleError
-from plait.base.sizes import Size
+from plait.base.sizes import Shape, Size
 from plait.compiler.generalise import Numbers, Pattern, abstract, abstract_steps, generalise
 from plait.cpu import codegen, jit
 from plait.cpu.target import Target
-from plait.graph.ir import Graph, free_symbols
+from plait.graph.ir import Graph, Node, free_symbols
 from plait.graph.printer import format_graph
 from plait.loops.ir import Kernel
 from plait.loops.passes import run_passes
 from plait.loops.verify import verify_kernel
 from plait.runtime import disk
+from plait.schedule.flow import Flow
 from plait.schedule.lower import lower
-from plait.schedule.schedule import Schedule, Step
+from plait.schedule.schedule import Scheduler, Step
 
 T = TypeVar("T")
 
@@ -55,18 +57,16 @@ class _Recent(Generic[T]):
 
 @dataclass(frozen=True)
 class Code:
-    """A compiled kernel. `steps` are `None` if the heuristics chose them for this very fusion."""
+    """A compiled kernel. One from a cache is scheduled and lowered only if somebody asks for its text."""
 
     fusion: Graph
-    steps: tuple[Step, ...] | None
     target: Target
     loaded: jit.Loaded
+    lower: Callable[[], Kernel]
 
     @cached_property
     def loops(self) -> Kernel:
-        if self.steps is None:
-            return _lower(auto_schedule(self.fusion, self.target))
-        return _lower(_replay(self.fusion, self.steps))
+        return self.lower()
 
 
 @dataclass
@@ -141,29 +141,39 @@ def _specialised(fusion: Graph, text: str, target: Target) -> tuple[Code, str]:
     key = disk.key(text, repr(target))
     if (found := _cached(key)) is None:
         schedule = auto_schedule(fusion, target)
-        found = _compile(key, schedule, target, abstract_steps(schedule.steps))
-    return Code(fusion, None, target, found[0]), found[1]
+        found = _compile(key, _lower(schedule.flow), target, abstract_steps(schedule.steps))
+    return Code(fusion, target, found[0], lambda: _lower(auto_schedule(fusion, target).flow)), found[1]
 
 
 def _general(pattern: Pattern, target: Target) -> Code | None:
-    key = disk.key(format_graph(pattern.fusion), repr(target), repr(pattern.steps))
-    if (found := _cached(key)) is None:
-        try:
-            schedule = _replay(pattern.fusion, pattern.steps)
-        except ScheduleError:  # it rested on a relation between sizes that the symbols do not keep
-            return None
-        found = _compile(key, schedule, target, "")
-    return Code(pattern.fusion, pattern.steps, target, found[0])
+    try:
+        return scheduled_code(pattern.fusion, pattern.steps, target)
+    except ScheduleError:  # it rested on a relation between sizes that the symbols do not keep
+        return None
 
 
-def _replay(fusion: Graph, steps: tuple[Step, ...]) -> Schedule:
-    schedule = Schedule(fusion)
-    schedule.replay(steps)
-    return schedule
+def scheduled_code(
+    fusion: Graph,
+    steps: tuple[Step, ...],
+    target: Target,
+    strides: Mapping[Node, Shape] = MappingProxyType({}),
+) -> Code:
+    """The kernel for a fusion under these calls. `strides` take the place of some inputs' own."""
+
+    def lowered() -> Kernel:
+        schedule = Scheduler(fusion)
+        schedule.replay(steps)
+        return _lower(schedule.flow, strides)
+
+    layouts = [strides.get(node) for node in fusion.inputs]
+    key = disk.key(format_graph(fusion), repr(target), repr(steps), repr(layouts))
+    with _lock:
+        loaded, _ = _cached(key) or _compile(key, lowered(), target, "")
+    return Code(fusion, target, loaded, lowered)
 
 
-def _lower(schedule: Schedule) -> Kernel:
-    kernel = run_passes(lower(schedule.flow))
+def _lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:
+    kernel = run_passes(lower(flow, strides))
     verify_kernel(kernel)
     return kernel
 
@@ -177,8 +187,8 @@ def _cached(key: str) -> tuple[jit.Loaded, str] | None:
     return found
 
 
-def _compile(key: str, schedule: Schedule, target: Target, note: str) -> tuple[jit.Loaded, str]:
-    image = jit.compile_object(codegen.emit(_lower(schedule), target), target)
+def _compile(key: str, kernel: Kernel, target: Target, note: str) -> tuple[jit.Loaded, str]:
+    image = jit.compile_object(codegen.emit(kernel, target), target)
     counts["compiles"] += 1
     disk.write(key, note.encode() + b"\n" + image)
     return _loaded.put(key, (jit.load(image, codegen.EXPORTS), note))

@@ -35,6 +35,7 @@ def emit(kernel: Kernel, target: Target) -> str:
 
     b = Builder(module)
     _Statements(b, _arguments(b, kernel), storage, in_task=False).block(kernel.body)
+    _drain(b, kernel.body)
     b.finish("void @kernel(ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)")
 
     b = Builder(module)
@@ -44,6 +45,12 @@ def emit(kernel: Kernel, target: Target) -> str:
         "i64 @workspace_bytes(ptr %sizes, i64 %workers)", b.binary("add", size(storage.shared_bytes), private)
     )
     return module.text()
+
+
+def _drain(b: Builder, block: Block) -> None:
+    """Streaming stores are not ordered with the stores that tell other threads that the work is done."""
+    if any(isinstance(statement, Store) and statement.buffer.streamed for statement in walk(block)):
+        b.effect(b.declared("void", "x86.sse.sfence") if b.target.is_x86 else "fence seq_cst")
 
 
 def _arguments(b: Builder, kernel: Kernel) -> Callable[[Name], Value]:
@@ -141,6 +148,7 @@ class _Statements:
             return task.at_start(x.element, x.lanes, f"load {x.type}, {pointer}, align {BYTES[x.element]}")
 
         cost = _Statements(task, capture, self.storage, in_task=True).iterations(nest)
+        _drain(task, loop.body)
         header = "internal void {}(ptr %context, i64 %begin, i64 %end, i64 %worker)"
         name = b.module.once(task, "task", lambda name: task.finish(header.format(name)))
 

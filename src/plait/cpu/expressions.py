@@ -203,7 +203,8 @@ class Evaluator:
         elif mask is not None:
             active = self.value(mask)
         version = None if buffer.memory == "input" else self._versions[buffer]
-        return Access(pointer, element, lanes, step, active, b.module.alias_class(buffer), version)
+        alias = b.module.alias_class(buffer)
+        return Access(pointer, element, lanes, step, active, alias, version, buffer.streamed)
 
     def _load(self, expr: Load) -> Value:
         index, mask = (*expr.args, None)[:2]

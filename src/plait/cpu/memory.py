@@ -34,6 +34,7 @@ class Access:
     mask: Prefix | Value | None
     metadata: str
     version: Hashable
+    streamed: bool = False
 
 
 class Memory:
@@ -131,9 +132,24 @@ class Memory:
 
     def _write(self, a: Access, x: Value) -> None:
         if a.mask is None:
-            return self.b.store(x, a.pointer, a.metadata)
+            whole = a.streamed and (a.lanes * BYTES[a.element]) % 16 == 0
+            return self._stream(a, x) if whole else self.b.store(x, a.pointer, a.metadata)
         args = (x, a.pointer, integer(BYTES[a.element], "i32"), self.mask(a))
         return self.b.effect(self.b.declared("void", f"masked.store.{x.suffix}.p0", *args) + a.metadata)
+
+    def _stream(self, a: Access, x: Value) -> None:
+        """Only aligned vectors can bypass the caches."""
+        b, size = self.b, a.lanes * BYTES[a.element]
+        alignment = min(size & -size, b.target.vector_bytes)
+        offset = b.binary("and", b.convert("ptrtoint", a.pointer, "i64"), alignment - 1)
+        hint = f", !nontemporal {b.module.metadata('i32 1')}"
+
+        def stream() -> None:
+            # Without a barrier that it cannot see through, LLVM merges both stores into a plain one.
+            b.effect(f"store {x}, {a.pointer}, align {alignment}{hint}{a.metadata}")
+            b.effect('call void asm sideeffect "", ""()')
+
+        b.branch(b.binary("icmp eq", offset, 0), stream, lambda: b.store(x, a.pointer, a.metadata))
 
     def _reverse(self, x: Value) -> Value:
         return self.b.shuffle(reversed(range(x.lanes)), x)

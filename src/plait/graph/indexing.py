@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import accumulate
 from typing import NamedTuple
 
 from plait.base.dag import postorder
 from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, dot
 from plait.graph.ir import Broadcast, Concat, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
+from plait.graph.reductions import REDUCTIONS
 
 
 class Element(NamedTuple):
@@ -22,6 +23,13 @@ class Element(NamedTuple):
 def domain(node: Node) -> Shape:
     """The extents that computing `node` loops over: its own, or its operand's for a reduction."""
     return node.args[0].shape if isinstance(node.op, Reduce) else node.shape
+
+
+def computation(node: Node) -> Hashable:
+    """Equal for the siblings among the results of a reduction, and for no other nodes."""
+    if isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].count > 1:
+        return node.op.name, node.op.axes, node.args, node.shape
+    return node
 
 
 def dimension_symbols(extents: Shape) -> tuple[Symbol, ...]:

@@ -7,6 +7,7 @@ A dimension broadcasts if its extent is the integer 1, never because a symbol ha
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -65,12 +66,14 @@ class Cast:
 class Reduce:
     """A row of `reductions.REDUCTIONS` over sorted `axes`, of which there is at least one.
 
-    The node's shape keeps them as 1 or drops them all. Its dtype is the argument's, except that
-    argmin and argmax give int64: the position among the reduced elements, counted in C order.
+    The node's shape keeps them as 1 or drops them all. Its dtype is the argument's, or int64 for a count
+    or for a position among the reduced elements, in C order. A row with several results has a node for
+    each, and those that differ only in `result` are siblings: one computation.
     """
 
     name: str
     axes: tuple[int, ...]
+    result: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +132,13 @@ class Graph:
     inputs: tuple[Node, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
+
+    def rebuilt(self, new: Mapping[Node, Node]) -> Graph:
+        """The graph of the nodes that take the place of these."""
+        outputs = tuple(Output(new[output.node], output.order) for output in self.outputs)
+        return Graph(
+            tuple(new[node] for node in self.inputs), tuple(new[node] for node in self.nodes), outputs
+        )
 
 
 def free_symbols(graph: Graph) -> tuple[Symbol, ...]:

@@ -46,8 +46,8 @@ def _attributes(node: Node) -> list[str]:
             return [f"bits={bits}"]
         case SizeValue(size):
             return [str(size)]
-        case Reduce(_, axes):
-            return [f"axes={_list(axes)}"]
+        case Reduce(_, axes, result):
+            return [f"axes={_list(axes)}"] + [f"result={result}"] * bool(result)
         case Transpose(order):
             return [f"order={_list(order)}"]
         case Slice(starts, steps):

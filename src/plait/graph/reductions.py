@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.base.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, U8, DType
 from plait.graph.ops import scalar_form
-from plait.loops.expr import Expr, Number, Prim, const, fma, select
+from plait.loops.expr import Const, Expr, Number, Prim, const, fma, prim, select
 from plait.loops.ir import Fold, State
 
 SHORT_CHAIN = 32
@@ -27,8 +27,12 @@ class Reduction:
     combine: Callable[[State, State], State]
     start: Callable[[Expr, Expr], State] = lambda value, position: (value,)
     results: Callable[[State], State] = lambda state: state
+    count: int = 1  # of results
+    cost: int = 1  # as for an elementwise operation, for each result
     drifts: bool = False  # rounding errors add up along a chain
     positional: bool = False  # the result depends on where an element is
+    integer_result: int | None = None  # which of the results is int64, whatever the elements are
+    settles: bool = False  # as in `Fold`
 
     def fold(self, dtype: DType, long: bool) -> Fold:
         """How to reduce elements of `dtype`, in chains that may be `long`."""
@@ -36,7 +40,7 @@ class Reduction:
             dtype = F32
         if dtype == F32 and self.drifts and long:
             dtype = F64
-        return Fold(self.name, self.neutral(dtype), self.combine)
+        return Fold(self.name, self.neutral(dtype), self.combine, self.settles)
 
 
 def _least(dtype: DType) -> Number:
@@ -78,7 +82,64 @@ def _position_of(
             wins = wins | (b.ne(b) & (a.eq(a) | (j < i)))
         return select(wins, b, a), select(wins, j, i)
 
-    return Reduction(name, neutral, combine, lambda value, at: (value, at), lambda s: s[1:], positional=True)
+    return Reduction(
+        name, neutral, combine, lambda x, at: (x, at), lambda s: s[1:], positional=True, integer_result=0
+    )
+
+
+def _merge_moments(old: State, new: State) -> State:
+    """Welford's update. A state is a pivot, the sums of `x - pivot` and of its square, and the count.
+
+    In float64 the pivot follows the running mean, so the squares never cancel. A float32 chain is short,
+    and keeps its first element: that takes no division, and a large common offset still costs no digits.
+    The sum, unlike a running mean alone, comes out right when an element is infinite.
+    """
+    (pivot, total, squares, count), (their_pivot, their_total, _, their_count) = old, new
+    both = count + their_count
+    if pivot.dtype == F64:
+        mean = pivot + (fma(their_count, their_pivot - pivot, their_total) + total) / both
+        centre = select(their_count.eq(0), pivot, _usable(mean, pivot))
+        total, squares = _about(centre, old)
+    else:
+        centre = select(count.eq(0), _usable(their_pivot, pivot), pivot)
+    if isinstance(their_count, Const):  # a single element
+        gap = their_pivot - centre
+        return centre, total + gap, fma(gap, gap, squares), both
+    added, their_squares = _about(centre, new)
+    return centre, total + added, squares + their_squares, both
+
+
+def _usable(pivot: Expr, otherwise: Expr) -> Expr:
+    """A pivot must be so far from overflow that subtracting it is harmless."""
+    return select(abs(pivot) < float(np.finfo(pivot.dtype).max) * 2.0**-28, pivot, otherwise)
+
+
+def _about(centre: Expr, state: State) -> tuple[Expr, Expr]:
+    """A state's two sums for another pivot."""
+    pivot, total, squares, count = state
+    gap = pivot - centre
+    moved = fma(count, gap, total)
+    return moved, fma(gap, moved + total, squares)
+
+
+def _moments(state: State) -> State:
+    pivot, total, squares, count = state
+    offset = total / prim("max", count, 1)
+    return pivot + total / count, prim("max", 0, fma(-offset, total, squares)) + (total - total), count
+
+
+_WELFORD = Reduction(
+    "welford",
+    lambda dtype: (const(0, dtype),) * 4,
+    _merge_moments,
+    lambda x, at: (x, const(0, x.dtype), const(0, x.dtype), const(1, x.dtype)),
+    _moments,
+    count=3,
+    cost=12,
+    drifts=True,
+    integer_result=2,
+    settles=True,
+)
 
 
 REDUCTIONS: dict[str, Reduction] = {
@@ -92,5 +153,6 @@ REDUCTIONS: dict[str, Reduction] = {
         _by("all", "logical_and", _greatest),
         _position_of("argmax", lambda a, b: a > b, _least),
         _position_of("argmin", lambda a, b: a < b, _greatest),
+        _WELFORD,
     )
 }

@@ -6,12 +6,13 @@ graphs that differ only in their numbers keep one structure and can share kernel
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from plait.base.dtypes import FLOATS
+from plait.base.sizes import Shape, Size, Symbol, substitute
 from plait.graph.ir import (
     Broadcast,
     Cast,
@@ -22,6 +23,7 @@ from plait.graph.ir import (
     Node,
     Output,
     Reshape,
+    SizeValue,
     Slice,
     Transpose,
 )
@@ -97,13 +99,13 @@ def _live(nodes: Sequence[Node], outputs: Sequence[Output]) -> tuple[Node, ...]:
     return tuple(node for node in nodes if node in live or type(node.op) is Input)
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, new: dict[Node, Node] | None = None) -> Graph:
     """The graph after local rewrites, without common subexpressions and dead nodes, in linear time.
 
     Inputs and outputs keep their places. An output that is an input, or the same node as an earlier
-    output, becomes a copy.
+    output, becomes a copy. `new` is filled with what became of each node.
     """
-    new: dict[Node, Node] = {}
+    new = {} if new is None else new
     kept: dict[Hashable, Node] = {}
     for old in graph.nodes:
         args = tuple([new[arg] for arg in old.args])
@@ -118,3 +120,22 @@ def simplify(graph: Graph) -> Graph:
         taken.add(node)
         outputs.append(Output(node, output.order))
     return Graph(graph.inputs, _live(nodes, outputs), tuple(outputs))
+
+
+def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
+    """The same nodes, with `values` in the place of symbols."""
+
+    def sizes(shape: Shape) -> Shape:
+        return tuple([substitute(size, values) for size in shape])
+
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        match op := node.op:
+            case Input(strides):
+                op = Input(sizes(strides))
+            case SizeValue(size):
+                op = SizeValue(substitute(size, values))
+            case Slice(starts, steps):
+                op = Slice(sizes(starts), sizes(steps))
+        new[node] = Node(op, tuple(new[arg] for arg in node.args), sizes(node.shape), node.dtype, node.line)
+    return graph.rebuilt(new)

@@ -51,10 +51,10 @@ def _fits(node: Node) -> bool:
             return name in OPS and all(_stretches(arg.shape, shape) for arg in args)
         case Cast(), (arg,):
             return _same(arg.shape, shape)
-        case Reduce(name, axes), (arg,):
+        case Reduce(name, axes, result), (arg,):
             kept = tuple(1 if axis in axes else n for axis, n in enumerate(arg.shape))
             dropped = tuple(n for axis, n in enumerate(arg.shape) if axis not in axes)
-            dtype = I64 if REDUCTIONS[name].positional else arg.dtype
+            dtype = I64 if result == REDUCTIONS[name].integer_result else arg.dtype
             return (
                 len(dropped) < len(kept)
                 and node.dtype == dtype

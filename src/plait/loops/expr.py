@@ -62,7 +62,7 @@ class Buffer:
     """Flat memory. Inputs and outputs point at an array's first element, so indices may be negative.
 
     In a `padded` buffer, an element that a store skips because of a condition is never used, so the
-    store may write it after all.
+    store may write it after all. Stores to a `streamed` one should bypass the caches.
     """
 
     name: str
@@ -70,6 +70,7 @@ class Buffer:
     memory: Memory
     size: Size | None = None  # in elements; None for inputs and outputs
     padded: bool = False
+    streamed: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

@@ -80,11 +80,15 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Fold:
-    """An associative and commutative operation on states, with its neutral state."""
+    """An associative and commutative operation on states, with its neutral state.
+
+    If it `settles`, the state of a single element is fit only to be the second operand.
+    """
 
     name: str
     neutral: State
     combine: Callable[[State, State], State]
+    settles: bool = False
 
 
 @dataclass(frozen=True, slots=True)

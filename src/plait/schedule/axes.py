@@ -24,7 +24,8 @@ class Split:
     whole: Origin
     outer: Size
     inner: Size
-    fixed: bool  # the inner extent is a constant of the schedule, whatever the shapes are
+    by_inner: bool  # the factor is `inner`, and `outer` follows from it
+    fixed: bool  # the factor is a constant of the schedule, whatever the shapes are
 
     @property
     def parts(self) -> tuple[Part, Part]:
@@ -36,6 +37,10 @@ class Part:
     split: Split
     is_inner: bool
     extent: Size
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.split.fixed and self.is_inner == self.split.by_inner
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +73,7 @@ class Axis:
 
 def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, Part]:
     other = cdiv(origin.extent, factor)
-    return (Split(origin, other, factor, fixed) if inner else Split(origin, factor, other, False)).parts
+    return Split(origin, *((other, factor) if inner else (factor, other)), inner, fixed).parts
 
 
 def merge(outer: Origin, inner: Origin) -> Merged:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,9 +10,18 @@ from typing import Any
 
 from plait.base.errors import ScheduleError
 from plait.base.sizes import Shape, Size, Symbol, as_atom, substitute
-from plait.graph.indexing import Element, dimension_symbols, domain, operands, reach, result_dimensions
+from plait.graph.indexing import (
+    Element,
+    computation,
+    dimension_symbols,
+    domain,
+    operands,
+    reach,
+    result_dimensions,
+)
 from plait.graph.ir import Constant, Graph, Input, Node, Operation, Reduce, SizeValue
 from plait.graph.printer import names, op_name
+from plait.graph.reductions import REDUCTIONS
 from plait.loops.expr import Memory
 from plait.schedule.axes import Axis, Dim, Indices, derive, loop_index, resolve, translate
 
@@ -34,6 +43,7 @@ class Nest:
     compute_with: int = 0  # never below `store`, and equal to it unless set
     best_effort: bool = False
     memory: Memory | None = None
+    streamed: bool = False
 
     @staticmethod
     def plain(node: Node, name: str, op: Operation, args: tuple[Node, ...], extents: Shape) -> Nest:
@@ -71,13 +81,17 @@ class Flow:
             node: Nest.plain(node, name, node.op, node.args, domain(node))
             for node, name in names(graph).items()
         }
+        results: dict[Hashable, list[Node]] = {}
         for node in graph.nodes:
             if isinstance(node.op, Constant | SizeValue) and node not in self.outputs:
                 self.update(node, recomputed=True)
-        for node in graph.nodes:
-            if isinstance(node.op, Constant | SizeValue) and node not in self.outputs:
-                self.update(node, recomputed=True)
+            if any(node.op == other.op for other in results.setdefault(computation(node), [])):
+                results[computation(node)] = []  # written twice, it is two computations
+            (siblings := results[computation(node)]).append(node)
+            for sibling in siblings if siblings[1:] else ():
+                self.nests[sibling] = replace(self[sibling], siblings=tuple(siblings))
         self._reads: dict[Node, list[Element]] = {}
+        self._matching: dict[tuple[Node, Node], tuple[tuple[Axis, ...], tuple[Axis, ...], int]] = {}
         self._consumers: dict[Node, list[Node]] | None = None
 
     def __getitem__(self, node: Node) -> Nest:
@@ -106,7 +120,20 @@ class Flow:
 
     def rewire(self, nests: dict[Node, Nest]) -> None:
         """Take nests that may differ in who reads whom."""
-        self.nests, self._reads, self._consumers = nests, {}, None
+        self.nests, self._reads, self._consumers, self._matching = nests, {}, None, {}
+
+    def leader(self, node: Node) -> Node:
+        """The sibling whose accumulator `node` takes its result from: the first result of its operation."""
+        nest = self[node]
+
+        def operand(stage: Node) -> Node:
+            arg = self[stage].args[0]
+            return self.leader(arg) if self[arg].partial else arg
+
+        if not isinstance(nest.op, Reduce) or REDUCTIONS[nest.op.name].count == 1:
+            return node
+        alike = [s for s in nest.siblings if isinstance(op := self[s].op, Reduce) and op.name == nest.op.name]
+        return next(sibling for sibling in alike if operand(sibling) is operand(node))
 
     def stages(self) -> list[Node]:
         """The values that have loops of their own."""
@@ -137,6 +164,16 @@ class Flow:
                     self._consumers.setdefault(producer, []).append(consumer)
         return self._consumers.get(node, [])
 
+    def users(self, node: Node) -> list[Node]:
+        """As `consumers`, for a recomputed value too."""
+        if not self[node].recomputed:
+            return self.consumers(node)
+        reached = {node: None}
+        for user, nest in self.nests.items():
+            if any(arg in reached and self[arg].recomputed for arg in nest.args):
+                reached[user] = None
+        return [user for user in reached if not self[user].recomputed]
+
     def corresponding(self, consumer: Node, read: Element) -> dict[Dim, Dim]:
         """The consumer's dimensions that index one of the producer's whole and unchanged."""
         return _corresponding(self[consumer], self[read.node], read.point)
@@ -155,6 +192,9 @@ class Flow:
     def matching(self, producer: Node, consumer: Node) -> int:
         """How many leading loops the two can share: each iteration of them reads only what it wrote."""
         ours, theirs = self[consumer].axes, self[producer].axes
+        known = self._matching.get((producer, consumer))
+        if known and known[0] is ours and known[1] is theirs:
+            return known[2]
         limit = min(len(ours), self[producer].first_reduced)
         for read in self.reads(consumer):
             if read.node is producer:
@@ -163,6 +203,7 @@ class Flow:
                     if ours[k].extent != theirs[k].extent or place[k] != loop_index(k, ours[k].extent):
                         limit = k
                         break
+        self._matching[producer, consumer] = ours, theirs, limit
         return limit
 
 

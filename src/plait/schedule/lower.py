@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import cycle
+from types import MappingProxyType
 
 import numpy as np
 
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, DType
-from plait.base.sizes import Shape, Size, Symbol, dense_strides, dot, product, substitute
+from plait.base.sizes import Shape, Size, Symbol, as_atom, at_most, dense_strides, dot, product, substitute
 from plait.graph.indexing import Element, piece_starts, result_dimensions
 from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
 from plait.graph.ops import scalar_form
@@ -35,13 +37,17 @@ from plait.schedule.flow import Flow, Nest
 from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 
+_REGISTER_ELEMENTS = 64
 
-def lower(flow: Flow) -> Kernel:
+
+def lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:
+    """`strides` take the place of those that inputs have in the graph; their symbols are the last sizes."""
     tree, _ = sort_stages(flow)
-    lowering = _Lowering(flow, tree)
+    lowering = _Lowering(flow, tree, strides)
     graph = flow.graph
-    arguments = [lowering.buffers[node][0] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
-    return Kernel(tuple(arguments), free_symbols(graph), lowering.block(tree, 0))
+    arguments = [lowering.arguments[node] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
+    extra = [atom for each in strides.values() for size in each if isinstance(atom := as_atom(size), Symbol)]
+    return Kernel(tuple(arguments), (*free_symbols(graph), *extra), lowering.block(tree, 0))
 
 
 def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
@@ -61,16 +67,23 @@ def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector:
 
 
 class _Lowering:
-    def __init__(self, flow: Flow, tree: Tree) -> None:
+    def __init__(self, flow: Flow, tree: Tree, strides: Mapping[Node, Shape]) -> None:
         self.flow = flow
         self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
         loop_kinds(flow, tree, self.kinds)
         self.strides = {node: node.op.strides for node in flow.graph.inputs if isinstance(node.op, Input)}
         self.strides |= {out.node: dense_strides(out.node.shape, out.order) for out in flow.graph.outputs}
-        self.buffers: dict[Node, tuple[Buffer, ...]] = {
-            node: (Buffer(flow[node].name, node.dtype, "output" if node in flow.outputs else "input"),)
+        self.strides |= strides
+        self.arguments = {
+            node: Buffer(
+                flow[node].name,
+                node.dtype,
+                "output" if node in flow.outputs else "input",
+                streamed=flow[node].streamed,
+            )
             for node in self.strides
         }
+        self.scratch: dict[Node, tuple[Buffer, ...]] = {}
         self.folds: dict[Node, Fold] = {}
         self.accumulators: dict[Node, tuple[Buffer, ...]] = {}
         self.values: dict[object, dict[Element, Expr]] = {}
@@ -81,39 +94,46 @@ class _Lowering:
         nest, dtypes = self.flow[node], [node.dtype]
 
         def buffers(name: str, of: list[DType], position: int) -> tuple[Buffer, ...]:
-            size = product(axis.extent for axis in nest.axes[position:] if not axis.reduced)
-            return tuple(Buffer(f"{name}{k or ''}", dtype, "local", size, True) for k, dtype in enumerate(of))
+            size = _extent(nest, position)
+            return tuple(
+                Buffer(f"{name}_{k}" if k else name, dtype, "local", size, True) for k, dtype in enumerate(of)
+            )
 
         if isinstance(nest.op, Reduce):
             source = nest.args[0]
             dtype = self.folds[source].neutral[0].dtype if self.flow[source].partial else source.dtype
             self.folds[node] = REDUCTIONS[nest.op.name].fold(dtype, _is_long(nest))
             state = [part.dtype for part in self.folds[node].neutral]
-            self.accumulators[node] = buffers(f"{nest.name}_acc", state, nest.first_reduced)
-            dtypes = state if nest.partial else dtypes
-        if node not in self.buffers:
+            leads = self.flow.leader(node) is node  # its siblings have no state of their own
+            self.accumulators[node] = buffers(f"{nest.name}_acc", state * leads, nest.first_reduced)
+            dtypes = state * leads if nest.partial else dtypes
+        # An output gives its consumers a copy if that fits in registers, or if it would be slow to read back.
+        small = at_most(_extent(nest, nest.store), _REGISTER_ELEMENTS)
+        if node not in self.arguments or (
+            nest.store and (small or nest.streamed) and self.flow.consumers(node)
+        ):
+            name = nest.name + "_copy" * (node in self.arguments)
             memory = memory_of(self.flow, node, self.kinds)
-            self.buffers[node] = tuple(
-                replace(b, memory=memory) for b in buffers(nest.name, dtypes, nest.store)
-            )
+            self.scratch[node] = tuple(replace(b, memory=memory) for b in buffers(name, dtypes, nest.store))
 
     def block(self, tree: Tree, depth: int) -> Block:
         body: list[Statement] = []
         scratch: list[Buffer] = []
         for item in tree:
             for node in item.stages if isinstance(item, Loop) else (item,):
-                if self.flow[node].store == depth and node not in self.strides:
-                    scratch += self.buffers[node]
+                if self.flow[node].store == depth:
+                    scratch += self.scratch.get(node, ())
             if not isinstance(item, Loop):
                 body += self.compute(item)
                 continue
             starting = [n for n in item.stages if n in self.folds and self.flow[n].first_reduced == depth]
             scratch += [buffer for node in starting for buffer in self.accumulators[node]]
-            for node in starting:
-                body += self.around(node, self.initialise(node))
+            nests = dict.fromkeys(self.flow[node].siblings for node in starting)
+            for siblings in nests:
+                body += self.around(siblings[0], sum(map(self.initialise, siblings), ()))
             body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1))
-            for node in starting:
-                body += self.around(node, self.finish(node))
+            for siblings in nests:
+                body += self.around(siblings[0], sum(map(self.finish, siblings), ()))
         return allocate(scratch, tuple(body))
 
     def loop(self, node: Node, depth: int, body: Block) -> Block:
@@ -133,26 +153,29 @@ class _Lowering:
 
     def initialise(self, node: Node) -> Block:
         at = index(_offset(self.flow[node], self.flow[node].first_reduced))
-        pairs = zip(self.accumulators[node], self.folds[node].neutral, strict=True)
+        pairs = zip(self.accumulators[node], self.folds[node].neutral, strict=False)
         return tuple(Store(buffer, at, neutral, None, node.line) for buffer, neutral in pairs)
 
     def finish(self, node: Node) -> Block:
         nest = self.flow[node]
         assert isinstance(nest.op, Reduce)
         at = index(_offset(nest, nest.first_reduced))
-        state: State = tuple(load(buffer, at) for buffer in self.accumulators[node])
-        return self.store(node, state if nest.partial else REDUCTIONS[nest.op.name].results(state))
+        owner = node if nest.partial else self.flow.leader(node)
+        state: State = tuple(load(buffer, at) for buffer in self.accumulators[owner])
+        if not nest.partial:
+            state = (REDUCTIONS[nest.op.name].results(state)[nest.op.result],)
+        return self.store(node, state)
 
     def store(self, node: Node, values: State) -> Block:
         nest = self.flow[node]
-        if node in self.strides:
+        targets = [(buffer, _offset(nest, nest.store)) for buffer in self.scratch.get(node, ())]
+        if node in self.arguments:
             known = resolve(nest.axes)[0]
             dims = result_dimensions(nest.op, len(node.shape), len(nest.dims))
             at = dot([0 if k is None else known[nest.dims[k]] for k in dims], self.strides[node])
-        else:
-            at = _offset(nest, nest.store)
-        pairs = zip(self.buffers[node], values, strict=True)
-        return tuple(Store(b, index(at), value.cast(b.dtype), None, node.line) for b, value in pairs)
+            targets.append((self.arguments[node], at))
+        pairs = zip(targets, cycle(values), strict=False)
+        return tuple(Store(b, index(at), value.cast(b.dtype), None, node.line) for (b, at), value in pairs)
 
     def compute(self, node: Node) -> Block:
         """The statement at the heart of a stage's nest."""
@@ -162,6 +185,8 @@ class _Lowering:
         if not isinstance(nest.op, Reduce):
             here = Element(node, tuple(symbol.size for symbol in nest.symbols))
             body = self.store(node, (self.apply(here, self.evaluate(node, reads), point),))
+        elif not self.accumulators[node]:
+            return ()
         else:
             combine = self.folds[node]
             if self.flow[reads[0].node].partial:
@@ -197,15 +222,16 @@ class _Lowering:
         return [values[element] for element in elements]
 
     def load(self, stage: Node, element: Element, point: dict[Symbol, Size]) -> State:
-        if element.node in self.strides:
+        if element.node not in self.scratch:
+            buffers: tuple[Buffer, ...] = (self.arguments[element.node],)
             at = substitute(dot(element.point, self.strides[element.node]), point)
         else:
-            nest = self.flow[element.node]
+            nest, buffers = self.flow[element.node], self.scratch[element.node]
             at = _offset(nest, nest.store, self.flow.locate(stage, element))
         mask = None
         for guard in element.guards:
             mask = both(mask, holds(substitute(guard, point)))
-        return tuple(fold(load(buffer, index(at), mask)) for buffer in self.buffers[element.node])
+        return tuple(fold(load(buffer, index(at), mask)) for buffer in buffers)
 
     def apply(self, element: Element, args: list[Expr], point: dict[Symbol, Size]) -> Expr:
         nest, dtype = self.flow[element.node], element.node.dtype
@@ -239,6 +265,10 @@ def _pick(pieces: list[Expr], first: int, reached: Callable[[int], Expr]) -> Exp
     return fold(select(reached(first + half), high, low, lazy=True))
 
 
+def _extent(nest: Nest, position: int) -> Size:
+    return product(axis.extent for axis in nest.axes[position:] if not axis.reduced)
+
+
 def _offset(nest: Nest, position: int, place: Shape | None = None) -> Size:
     """Scratch is laid out like the loops that write it: those from `position` on that are not reduced."""
     kept = [k for k in range(position, len(nest.axes)) if not nest.axes[k].reduced]
@@ -255,7 +285,7 @@ def _is_long(nest: Nest) -> bool:
     chain: Size = 1
     for axis in nest.axes:
         if axis.reduced and axis.kind != "vector":
-            if not (isinstance(axis.origin, Part) and axis.origin.is_inner and axis.origin.split.fixed):
+            if not (isinstance(axis.origin, Part) and axis.origin.is_fixed):
                 return True
             chain *= axis.extent
     return not (isinstance(chain, int) and chain <= SHORT_CHAIN)

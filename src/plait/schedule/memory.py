@@ -31,14 +31,15 @@ def memory_of(flow: Flow, node: Node, kinds: Mapping[Node, list[Kind]]) -> Memor
                 reader = loop_index(readers[kind], flow[consumer].axes[readers[kind]].extent)
                 if flow.locate(consumer, read)[writers[kind]] != reader:
                     crossed[kind] = consumer
+    wanted = None if node in flow.outputs else nest.memory
     if not crossed:
-        return nest.memory or "local"
+        return wanted or "local"
     kind = max(crossed, key=is_block)
     needed: Memory = "global" if is_block(kind) else "shared"
-    if SPACES.index(nest.memory or needed) < SPACES.index(needed):
+    if SPACES.index(wanted or needed) < SPACES.index(needed):
         raise flow.error(
             node,
-            f"{flow.describe(crossed[kind])} reads it across {kind}, so it cannot be {nest.memory}",
+            f"{flow.describe(crossed[kind])} reads it across {kind}, so it cannot be {wanted}",
             f'Use set_memory("{needed}"), or leave the choice to lowering.',
         )
-    return nest.memory or needed
+    return wanted or needed

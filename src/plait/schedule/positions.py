@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import permutations
 
+from plait.base.dag import postorder
 from plait.base.errors import ScheduleError
 from plait.graph.ir import Node
 from plait.schedule import transforms
@@ -32,6 +34,23 @@ def _limit(flow: Flow, node: Node, position: int, best_effort: bool, extra: list
     return min(position, limit)
 
 
+def _persistence(flow: Flow, node: Node, position: int) -> list[tuple[int, str]]:
+    """The first axis along which one consumer leads to a reduction, and another to a use of its result."""
+    consumers = flow.consumers(node)
+    for k in range(flow[node].store, position) if len(consumers) > 1 else ():
+
+        def along(stage: Node, k: int = k) -> list[Node]:
+            return [consumer for consumer in flow.consumers(stage) if flow.matching(stage, consumer) > k]
+
+        for first, second in permutations([set(postorder([consumer], along)) for consumer in consumers], 2):
+            for stage in (s for s in flow.stages() if s in first - second and flow[s].first_reduced == k):
+                if second.intersection(postorder(flow.consumers(stage), flow.consumers)):
+                    return [
+                        (k, f"is persistent: {flow.describe(stage)} reduces it, and it is needed afterwards")
+                    ]
+    return []
+
+
 def check(flow: Flow) -> None:
     """Raise unless all positions are still legal, after a change in who reads whom."""
     placed = [node for node, nest in flow.nests.items() if nest.compute_with]
@@ -45,7 +64,10 @@ def inline_at(flow: Flow, node: Node, position: int, best_effort: bool) -> None:
     nest = flow[node]
     if not nest.has_loops:
         return
-    for place in range(_limit(flow, node, position, best_effort, []), nest.store, -1):
+    highest = _limit(flow, node, position, best_effort, [])
+    for place in range(
+        _limit(flow, node, highest, best_effort, _persistence(flow, node, highest)), nest.store, -1
+    ):
         try:
             with flow.transaction():
                 flow.update(node, store=place, compute_with=max(place, nest.compute_with))
@@ -55,13 +77,13 @@ def inline_at(flow: Flow, node: Node, position: int, best_effort: bool) -> None:
             if not best_effort:
                 raise flow.error(
                     node,
-                    f"it is persistent, so it cannot be stored at position {place}\n{cycle.problem}",
+                    f"axis {place - 1} is persistent, so it cannot be stored inside it\n{cycle.problem}",
                     "Inline it further out, and interleave it with compute_with.",
                 ) from None
 
 
 def inline_most(flow: Flow) -> None:
-    for node in flow.stages():
+    for node in reversed(flow.stages()):
         inline_at(flow, node, len(flow[node].axes), best_effort=True)
 
 

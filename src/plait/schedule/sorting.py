@@ -63,7 +63,6 @@ def sort_stages(flow: Flow, compute_with: bool = True) -> tuple[Tree, dict[Node,
 class _Sorter:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
-        self.matching: dict[tuple[Node, Node], int] = {}
 
     def sort(self, stages: list[Node], shares: Shares, depth: int) -> Tree:
         flow = self.flow
@@ -71,9 +70,7 @@ class _Sorter:
         for group in self.groups(stages, shares, depth):
             inside = {edge: n for edge, n in shares.items() if edge[0] in group and edge[1] in group}
             for edge in inside:
-                if edge not in self.matching:
-                    self.matching[edge] = flow.matching(*edge)
-                if self.matching[edge] <= depth:
+                if flow.matching(*edge) <= depth:
                     raise flow.error(
                         edge[0],
                         f"{flow.describe(edge[1])} needs it whole along axis {depth}, "

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
+from plait.base.dag import postorder
+from plait.base.errors import ScheduleError
 from plait.graph.indexing import Element, dimension_symbols
 from plait.graph.ir import Cast, Input, Node, Reduce
 from plait.schedule import axes, positions
 from plait.schedule.flow import Flow, Nest
+from plait.schedule.sorting import sort_stages
 
 
 def _fresh(flow: Flow, node: Node, suffix: str) -> tuple[Node, str]:
@@ -67,8 +71,13 @@ def cache_before(flow: Flow, node: Node) -> Node:
     copy = Nest.plain(node, nest.name, Cast(), (cache,), node.shape)
     changes = {other: [(other, replace(flow[other], siblings=siblings))] for other in nest.siblings}
     changes[node] = [
-        (cache, replace(nest, name=name, siblings=siblings, memory=None)),
-        (node, replace(copy, memory=nest.memory, store=nest.store, compute_with=nest.store)),
+        (cache, replace(nest, name=name, siblings=siblings, memory=None, streamed=False)),
+        (
+            node,
+            replace(
+                copy, memory=nest.memory, streamed=nest.streamed, store=nest.store, compute_with=nest.store
+            ),
+        ),
     ]
     _insert(flow, changes)
     _copy_of(flow, cache, node)
@@ -104,3 +113,41 @@ def recompute(flow: Flow, node: Node) -> None:
         raise flow.error(node, "an input, an output or a reduction cannot be recomputed")
     flow.rewire(flow.nests | {node: replace(nest, recomputed=True, store=0, compute_with=0)})
     positions.check(flow)
+
+
+def group_reductions(flow: Flow, nodes: Sequence[Node]) -> None:
+    """Make independent reductions with equal loops siblings."""
+    chosen = {sibling for node in nodes for sibling in flow[node].siblings}
+    group = tuple(node for node in flow.nests if node in chosen)
+    for node in group:
+        if not isinstance(flow[node].op, Reduce):
+            raise flow.error(node, "only reductions can be grouped")
+        for other in postorder(flow[node].args, lambda stage: flow[stage].args):
+            if other in chosen:
+                raise flow.error(node, f"it depends on {flow.describe(other)}, so they cannot be grouped")
+        if difference := _difference(flow, node, group[0]):
+            raise flow.error(node, f"it cannot be grouped with {flow.describe(group[0])}: {difference}")
+    best_effort = all(flow[node].best_effort for node in group)
+    for node in nodes:
+        flow.update(node, siblings=group, best_effort=best_effort)
+    try:
+        sort_stages(flow, compute_with=False)
+    except ScheduleError as cycle:
+        raise flow.error(nodes[0], f"grouping it closes a cycle\n{cycle.problem}") from None
+
+
+def _difference(flow: Flow, node: Node, other: Node) -> str | None:
+    ours, theirs = flow[node], flow[other]
+    for k, (a, b) in enumerate(zip_longest(ours.axes, theirs.axes)):
+        if a != b:
+            return f"axis {k} differs, in its extent, its kind, being reduced, or how it was made"
+    if ours.dims != theirs.dims or set(ours.base) != set(theirs.base) or ours.partial != theirs.partial:
+        return "they differ in what rfactor took of their axes"
+    if ours.store != theirs.store:
+        return f"their store positions are {ours.store} and {theirs.store}"
+    if ours.compute_with != theirs.compute_with:
+        return f"their compute-with positions are {ours.compute_with} and {theirs.compute_with}"
+    first, second = ({c for s in nest.siblings for c in flow.consumers(s)} for nest in (ours, theirs))
+    if ours.compute_with > ours.store and first != second:
+        return "with compute_with set, they must have the same consumers"
+    return None

@@ -68,7 +68,7 @@ def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **
     check_owner(tracer)
     line = tracer.line = user_line()
     try:
-        return implementation(tracer, *args, **kwargs)
+        return tracer.recorded(implementation(tracer, *args, **kwargs))
     except PlaitError:
         raise
     except (ValueError, TypeError, IndexError, OverflowError) as error:

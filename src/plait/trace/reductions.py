@@ -286,3 +286,18 @@ def _spread(
 
 rule(np.var, "ndarray.var")(partial(_spread, np.var))
 rule(np.std, "ndarray.std")(partial(_spread, np.std))
+
+
+@rule("welford")
+def welford(tracer: Tracer, x: Any, axis: Any, keepdims: Any) -> tuple[Traced, ...]:
+    array, axis = tracer.lift(x), pinned(axis)
+    dtype = tracer.supported(np.mean(array.dummy(), axis).dtype)
+    domain = Domain.of(tracer, array, axis, keepdims)
+    source, axes, shape = tracer.cast(array.node, _wide(dtype)), domain.axes, domain.shape(domain.keepdims)
+    if not axes:  # each element is a sample of its own
+        source, axes = tracer.emit(ir.Reshape(), (source,), (*shape, 1), source.dtype), (len(shape),)
+    kinds = (source.dtype, source.dtype, I64)
+    nodes = [
+        tracer.emit(ir.Reduce("welford", axes, k), (source,), shape, kind) for k, kind in enumerate(kinds)
+    ]
+    return tuple(domain.result(node, node.dtype) for node in nodes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,7 @@ from plait.base.sizes import Shape, Size, dense_strides
 from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
-from plait.graph.rewrites import simplify
+from plait.graph.rewrites import simplify, substitute_sizes
 from plait.trace import elementwise, functions, joins, reductions, views  # noqa: F401 (they register rules)
 from plait.trace.array import Memory, Traced
 from plait.trace.assumptions import Assumptions
@@ -86,8 +85,11 @@ class Tracer:
         self._sources.append(Term())
         return Number(self, self._sources[-1], example)
 
-    def finish(self, leaves: Sequence[object]) -> Trace:
-        """The trace of a function that returned `leaves`."""
+    def finish(self, leaves: Sequence[object], written: dict[Node, Node] | None = None) -> Trace:
+        """The trace of a function that returned `leaves`.
+
+        With `written`, the graph stays as written, and the dict gets its node for each recorded one.
+        """
         for leaf in leaves:
             if isinstance(leaf, Traced | Number) and leaf.tracer is not self:
                 check_owner(leaf.tracer)
@@ -96,13 +98,21 @@ class Tracer:
         results = Results(leaves, self.checks)
         graph = Graph(tuple(self._feeds), tuple(self._nodes), tuple(results.outputs))
         if self.assume.replaced:
-            graph = _resolve(graph, self.assume)
+            graph = substitute_sizes(graph, self.assume.replaced)
+        if written is None:
+            graph = simplify(graph)
+        else:
+            written.update(zip(self._nodes, graph.nodes, strict=True))
         sources = tuple(self._sources)
         holds = condition(sources, self.guards, self.assume)
         numbers = bool(self._scalars) or any(isinstance(leaf, Number) for leaf in leaves)
-        return Trace(simplify(graph), holds, sources, tuple(self._feeds.values()), results.recipe, numbers)
+        return Trace(graph, holds, sources, tuple(self._feeds.values()), results.recipe, numbers)
 
     # The rest is for the rules.
+
+    def recorded(self, result: Any) -> Any:
+        """Sees what each call of the user's returns."""
+        return result
 
     def emit(self, op: ir.Operation, args: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
         node = Node(op, args, shape, dtype, self.line)
@@ -206,20 +216,3 @@ class Tracer:
         value = Traced(self, node, tuple(stride // dtype.itemsize for stride in array.strides))
         value.writeable = False  # a write would not reach the real array
         return value
-
-
-def _resolve(graph: Graph, assume: Assumptions) -> Graph:
-    """The graph with one symbol for extents that were assumed equal."""
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        match op := node.op:
-            case ir.Input(strides):
-                op = ir.Input(assume.resolve_all(strides))
-            case ir.SizeValue(size):
-                op = ir.SizeValue(assume.resolve(size))
-            case ir.Slice(starts, steps):
-                op = ir.Slice(assume.resolve_all(starts), assume.resolve_all(steps))
-        args = tuple(new[arg] for arg in node.args)
-        new[node] = Node(op, args, assume.resolve_all(node.shape), node.dtype, node.line)
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    return Graph(tuple(new[node] for node in graph.inputs), tuple(new.values()), outputs)

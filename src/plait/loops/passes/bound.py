@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from plait.base.sizes import Size, linear, minimum
+from plait.base.sizes import Size, at_most, linear, minimum
 from plait.loops.expr import Holds, holds
 from plait.loops.ir import Allocate, Block, For, If, Statement
 from plait.loops.substitute import live
@@ -44,7 +44,7 @@ def _lift(statement: Statement) -> tuple[Block, list[Size]]:
                 match linear(predicate, var):
                     case (0, _):
                         outside.append(predicate)
-                    case (int(slope), rest) if slope < 0:
+                    case (slope, rest) if at_most(slope, 0):
                         stop = minimum(stop, rest // -slope + 1)
                     case _:
                         inside.append(predicate)

@@ -8,6 +8,7 @@ from plait.base.dtypes import I64
 from plait.base.sizes import Apply, Atom, Size, Symbol, at_most, linear, symbols, terms
 from plait.loops.expr import (
     Buffer,
+    Const,
     Expr,
     Holds,
     Index,
@@ -86,6 +87,8 @@ class _Lanes:
     def across(self, combine: Fold, values: State, mask: Expr) -> State:
         """Fold the lanes into one, the upper half onto the lower, so that idle upper lanes change nothing."""
         width = 1 << (self.lanes - 1).bit_length()
+        if combine.settles and isinstance(values[-1], Const):
+            values = combine.combine(combine.neutral, values)
         padded = []
         for value, neutral in zip(values, combine.neutral, strict=True):
             value = fold(select(mask, value, neutral))

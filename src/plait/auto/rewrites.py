@@ -1,0 +1,127 @@
+"""Rewrites that may round differently, within what `fuse` promises, and are made only where they pay."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from plait.auto.anchors import SMALL, elements
+from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
+from plait.base.dtypes import F32, F64, I64
+from plait.base.sizes import Shape, Size, Symbol, product, substitute
+from plait.graph.ir import Cast, Constant, Graph, Map, Node, Output, Reduce, Reshape, SizeValue
+from plait.graph.rewrites import simplify
+
+
+def rewrite_for_speed(
+    graph: Graph, sizes: Mapping[Symbol, int] = MappingProxyType({}), became: dict[Node, Node] | None = None
+) -> Graph:
+    """`sizes` are typical values for the symbols. `became` is filled with what became of changed nodes."""
+    moments = _moments(graph, sizes)
+    scalings = {
+        node for node in graph.nodes if _divides_by_norm(node) and _typical(node.shape, sizes) > SMALL
+    }
+    if not moments and not scalings:
+        return graph
+    new: dict[Node, Node] = {}
+    nodes: list[Node] = []
+    for old in graph.nodes:
+        node = replace(old, args=tuple(new[arg] for arg in old.args))
+        if old in moments:
+            x, op = moments[old]
+            nodes += _welford(node, new[x], op)
+        else:
+            nodes += _by_reciprocal(node) if old in scalings else [node]
+        new[old] = nodes[-1]
+    outputs = tuple(Output(new[output.node], output.order) for output in graph.outputs)
+    final: dict[Node, Node] = {}
+    graph = simplify(Graph(tuple(new[node] for node in graph.inputs), tuple(nodes), outputs), final)
+    if became is not None:
+        became.update((old, final[node]) for old, node in new.items())
+    return graph
+
+
+def _typical(shape: Shape, sizes: Mapping[Symbol, int]) -> int:
+    return elements(tuple(substitute(extent, sizes) for extent in shape))
+
+
+# A mean and the squared deviations from it become one Welford reduction. Two passes take fewer
+# instructions, so this is only for data that the second would not find in the cache.
+
+
+def _moments(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Node, tuple[Node, Reduce]]:
+    """The values that Welford gives instead, each with its operand and the result that it is."""
+    found = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Reduce) and (deviation := _squared_deviation(node)):
+            (x, mean), axes = deviation.args, node.op.axes
+            columns = min(_typical(x.shape[max(axes) + 1 :], sizes), NARROW_TILE)
+            if _typical(tuple(x.shape[k] for k in axes), sizes) * columns * x.dtype.itemsize > CACHE_BYTES:
+                found |= {mean: (x, Reduce("welford", axes, 0)), node: (x, Reduce("welford", axes, 1))}
+    return found
+
+
+def _squared_deviation(total: Node) -> Node | None:
+    """`x - mean`, if `total` is the sum of its squares over the axes of that mean."""
+    square = total.args[0]
+    if square.op not in (Map("square"), Map("multiply")) or len(set(square.args)) > 1:
+        return None
+    if (deviation := square.args[0]).op != Map("subtract") or deviation.dtype not in (F32, F64):
+        return None
+    x, mean = deviation.args
+    if (quotient := _uncast(mean)).op != Map("divide"):
+        return None
+    summed, count = map(_uncast, quotient.args)
+    if not (isinstance(summed.op, Reduce) and summed.op.name == "sum" and summed.op == total.op):
+        return None
+    aligned = summed.args == (x,) and mean.shape == summed.shape and x.shape == deviation.shape
+    kept = len(mean.shape) == len(x.shape) or summed.op.axes == tuple(range(len(summed.op.axes)))
+    return (
+        deviation
+        if aligned and kept and _number(count) == product(x.shape[k] for k in summed.op.axes)
+        else None
+    )
+
+
+def _uncast(node: Node) -> Node:
+    """Past a cast to or from float64, in which NumPy divides by a count that float32 cannot hold."""
+    widths = {node.dtype, *[arg.dtype for arg in node.args]}
+    return node.args[0] if isinstance(node.op, Cast) and widths in ({F32, F64}, {I64, F64}) else node
+
+
+def _number(node: Node) -> Size | float | None:
+    if isinstance(node.op, Constant):
+        return node.op.value(node.dtype)
+    return node.op.size if isinstance(node.op, SizeValue) else None
+
+
+def _welford(node: Node, x: Node, op: Reduce) -> list[Node]:
+    """Siblings stand together, so both come at the first use. `simplify` merges their repetitions."""
+    shape = tuple(1 if k in op.axes else n for k, n in enumerate(x.shape))
+    siblings = [Node(replace(op, result=k), (x,), shape, node.dtype, node.line) for k in (0, 1)]
+    return [*siblings, replace(node, op=Reshape(), args=(siblings[op.result],))]
+
+
+# Dividing a row by its norm becomes one division and many multiplications. The reciprocal of a square
+# root neither overflows nor is denormal, and 0, infinity and NaN give what dividing gives.
+
+
+def _divides_by_norm(node: Node) -> bool:
+    if node.op != Map("divide") or node.dtype not in (F32, F64):
+        return False
+    root = node.args[1]
+    if root.op != Map("sqrt") or elements(root.shape) * 4 > elements(node.shape):
+        return False
+    sources = [root]
+    for _ in range(5):  # past a count, an epsilon and their casts
+        sources = [arg for step in sources if isinstance(step.op, Map | Cast) for arg in step.args]
+        if any(isinstance(step.op, Reduce) and step.op.name in ("sum", "welford") for step in sources):
+            return True
+    return False
+
+
+def _by_reciprocal(quotient: Node) -> list[Node]:
+    x, root = quotient.args
+    inverse = replace(root, op=Map("reciprocal"), args=(root,))
+    return [inverse, replace(quotient, op=Map("multiply"), args=(x, inverse))]

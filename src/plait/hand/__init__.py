@@ -1,0 +1,1 @@
+"""Scheduling by hand: the public `Fusion`, `Schedule` and `welford`."""

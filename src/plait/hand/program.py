@@ -1,0 +1,107 @@
+"""The program that a schedule compiles to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from plait.base.errors import ScheduleError, ShapeError
+from plait.base.sizes import Symbol
+from plait.base.source import user_line
+from plait.capture import arrays
+from plait.capture.spec import Spec
+from plait.compiler import compile_schedule
+from plait.cpu.target import Target
+from plait.graph.ir import Node
+from plait.hand.fusion import Definition
+from plait.program import Program, check_arrays
+from plait.runtime.launch import runner
+from plait.schedule.schedule import Scheduler, Stage
+from plait.schedule.sorting import sort_stages
+from plait.trace.dispatch import refuse
+
+_Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...] | None]
+"""An argument's dtype and shape, and its strides unless it is packed in C order."""
+
+
+def _not_traceable(*args: Any) -> NoReturn:
+    raise refuse("a scheduled program cannot be called in a fused function")
+
+
+class ScheduledProgram(Program[Any]):
+    """It keeps the calls made so far, so the schedule may change afterwards."""
+
+    def __init__(self, definition: Definition, scheduler: Scheduler, target: Target) -> None:
+        flow, steps = scheduler.flow, tuple(scheduler.steps)
+        self._definition, self._scheduler, self._inlined = definition, scheduler, _not_traceable
+        self._inputs = [flow.graph.inputs[definition.trace.feeds.index(s)] for s in definition.trace.sources]
+        self._targets: dict[Node, tuple[Node, ...]] = dict.fromkeys(flow.nests, ()) | {
+            node: flow[target].siblings for node, (target, _) in sort_stages(flow)[1].items()
+        }
+        self._variant = cache(lambda strides: compile_schedule(flow.graph, steps, target, dict(strides)))
+        self._runner = lru_cache(256)(self._bind)
+        self._compiled = self._variant(())
+
+    def __repr__(self) -> str:
+        return f"<plait.Program ({', '.join(map(repr, self._definition.specs))})>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        specs = self._definition.specs
+        if kwargs or len(args) != len(specs):
+            raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {len(args)}")
+        given = [_ready(arg, spec) for arg, spec in zip(args, specs, strict=True)]
+        key = [(a.dtype, a.shape, None if a.flags.c_contiguous else a.strides) for a in given]
+        results = self._runner(*key)(*given)
+        if any(map(arrays.is_tensor, args)):
+            results = [arrays.to_tensor(result) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
+        if (node := self._scheduler.node_of(stage)) not in self._targets:
+            raise ScheduleError(f"stage {stage.name} was made after this program was compiled")
+        return tuple(self._scheduler[target] for target in self._targets[node])
+
+    def _bind(self, *layouts: _Layout) -> Callable[..., Sequence[Any]]:
+        sizes = bind_sizes(self._definition, [Spec(shape, dtype) for dtype, shape, _ in layouts])
+        general = []  # inputs that are not packed get a kernel that takes their strides at run time
+        for k, (node, (dtype, _, strides)) in enumerate(zip(self._inputs, layouts, strict=True)):
+            if strides is not None:
+                steps = {Symbol(f"s{k}_{axis}", None): s // dtype.itemsize for axis, s in enumerate(strides)}
+                general.append((node, tuple(1 if step == 1 else s.size for s, step in steps.items())))
+                sizes |= steps
+        return self._definition.trace.bind(runner(self._variant(tuple(general)).plan, sizes), sizes)
+
+
+def _ready(value: Any, spec: Spec) -> Any:
+    if type(value) is np.ndarray and value.dtype == spec.dtype and arrays.is_ready(value):
+        return value
+    if type(value) in (bool, int, float) and np.result_type(spec.dtype, value) == spec.dtype:
+        return np.asarray(value, spec.dtype)
+    value = np.asarray(value) if isinstance(value, np.generic) else value
+    if found := arrays.obstacle(value) if arrays.is_array(value) else (f"a {type(value).__name__}", None):
+        raise ShapeError(f"the program was compiled for {spec}, but got {found[0]}", user_line(), found[1])
+    return arrays.prepared(value)
+
+
+def bind_sizes(definition: Definition, given: Sequence[Any]) -> dict[Symbol, int]:
+    """The run-time extents of these arrays or Specs, if they are what the fusion takes."""
+    names = [f"input {k}" for k in range(max(len(given), len(definition.specs)))]
+    check_arrays(dict(zip(names, definition.specs, strict=False)), dict(zip(names, given, strict=False)))
+    sizes = {
+        symbol: extent
+        for symbols, array in zip(definition.symbols, given, strict=True)
+        for symbol, extent in zip(symbols, array.shape, strict=True)
+        if symbol is not None and extent is not None
+    }
+    condition, complete = definition.trace.condition, all(None not in array.shape for array in given)
+    if condition is not None and complete and not condition(given, sizes):
+        raise ShapeError(
+            f"the fusion cannot take the shapes {', '.join(str(tuple(array.shape)) for array in given)}",
+            user_line(),
+            "Run-time extents that meet in an operation must be equal, as they never broadcast. One that is "
+            "reshaped must divide, one that is indexed must reach the index, and min and max need data.",
+        )
+    return sizes
