@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from plait.base.sizes import Shape, Size, evaluate, product, symbols
 from plait.graph.indexing import computation
-from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, View
+from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, Reshape, View
 from plait.graph.ops import OPS
 from plait.graph.reductions import REDUCTIONS
 
 # Costs count vector instructions for each element.
 MEMORY_COST = 32  # of writing a value to main memory and reading it back
 KERNEL_COST = 500  # the most in one kernel: LLVM's time grows faster than the code
+_DEEPEST_INDEX = 64
 SMALL = 1 << 15  # this many elements fit in a core's cache, and are not worth sharing out
 
 Cone = dict[Node, int]
@@ -31,6 +32,7 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
     anchors = {output.node for output in graph.outputs} | {n for n in graph.nodes if isinstance(n.op, Reduce)}
     forks, repeats = _uses(graph, anchors)
     cones: dict[Node, Cone] = {}
+    depths: dict[Node, int] = {}
 
     def gather(node: Node) -> Cone:
         if isinstance(node.op, View):  # a value seen through two views is evaluated twice
@@ -43,15 +45,24 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
     def cost(node: Node) -> int:
         return 1 if node in anchors else sum(cones[node].values())
 
+    def relieve(node: Node, excess: int) -> None:
+        """Store the dearest operands, or rather what they are views of, until the kernel is small enough."""
+        for arg in sorted(node.args, key=cost, reverse=True):
+            views = []
+            while isinstance(arg.op, View) and arg not in anchors:
+                views.append(arg)
+                arg = arg.args[0]
+            if excess > 0 and cost(arg) > MEMORY_COST:
+                excess -= cost(arg)
+                anchors.add(arg)
+                cones.update({view: {view: 1} for view in views})
+
     for node in graph.nodes:
+        anchors.update(arg for arg in node.args if depths[arg] + _index_depth(node) > _DEEPEST_INDEX)
+        depths[node] = _index_depth(node) + max([depths[a] for a in node.args if a not in anchors], default=0)
         cones[node] = gather(node)
         if (excess := sum(cones[node].values()) - KERNEL_COST) > 0:
-            for arg in sorted(node.args, key=cost, reverse=True):
-                while isinstance(arg.op, View) and arg not in anchors:
-                    cones[arg], arg = {arg: 1}, arg.args[0]
-                if excess > 0 and cost(arg) > MEMORY_COST:
-                    excess -= cost(arg)
-                    anchors.add(arg)
+            relieve(node, excess)
             cones[node] = gather(node)
         if isinstance(node.op, Map | Cast | Concat) and node not in anchors:
             repeat, total = repeats.get(node, 1), cost(node)
@@ -72,6 +83,13 @@ def _own_cost(node: Node) -> int:
     if isinstance(node.op, Reduce):
         return REDUCTIONS[node.op.name].cost
     return 1 if node.args or isinstance(node.op, Input) else 0
+
+
+def _index_depth(node: Node) -> int:
+    """What an operation adds to the index arithmetic: a reshape can double it, a concatenation branches."""
+    if isinstance(node.op, Reshape):
+        return 16 if [n for n in node.shape if n != 1] != [n for n in node.args[0].shape if n != 1] else 1
+    return 4 if isinstance(node.op, Concat) else int(isinstance(node.op, View))
 
 
 def _uses(graph: Graph, anchors: set[Node]) -> tuple[set[Node], dict[Node, int]]:

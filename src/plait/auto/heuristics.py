@@ -8,7 +8,6 @@ Threads take the shared loops if there are enough iterations, and otherwise each
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable
 from functools import reduce
 from itertools import repeat
@@ -26,11 +25,10 @@ from plait.graph.reductions import REDUCTIONS
 from plait.schedule.axes import Origin
 from plait.schedule.schedule import Scheduler
 
-_ROW_BUFFER_COST = int(
-    os.environ.get("RB", 6)
-)  # of writing a value to a buffer in the cache and reading it back
+_ROW_BUFFER_COST = 6  # of writing a value to a buffer in the cache and reading it back
 _CHAIN = 16  # additions in float32 before a sum moves to float64
 _BLOCKS = 32  # the parts of a reduction that threads share; fixed, so that their number changes no bit
+_TRANSPOSED_TILE = (32, 4)  # in squares that are transposed in registers
 _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 
@@ -98,7 +96,7 @@ class _Member:
         self.axes, self.group, self.tiling = axes, group, tiling
         rows = [(REDUCTIONS[n.op.name], n.args[0].dtype) for n in batch if isinstance(n.op, Reduce)]
         self.drifts = any(row.drifts and dtype.kind == "f" for row, dtype in rows)
-        self.weighted = any(row.settles for row, _ in rows)
+        self.welford = any(row.settles for row, _ in rows)
         node, private = batch[0], group.private[batch[0]]
         runs = {run: run.factors(node) for run in (*group.shared, *private)}
         self.axis = axes.expose(group.members[node].factors, runs)
@@ -142,7 +140,7 @@ class _Member:
         axes.mark(self.lane, ["vector"])
         copies = volume(self.short)
         if tiling.unroll and copies <= 2 * SHORT and copies * self.group.cost <= KERNEL_COST:
-            axes.mark(self.unrolled + self.chain * (self.weighted and copies == 1), repeat("unroll"))
+            axes.mark(self.unrolled + self.chain * (self.welford and copies == 1), repeat("unroll"))
         self.factor(steps)
 
     def split_vector(self, vector: Run) -> None:
@@ -151,10 +149,8 @@ class _Member:
         if tiling.transposed is not None:
             self.shared.remove(self.axis[tiling.transposed])
             rows, row = axes.split(self.axis[tiling.transposed], min(tiling.native, 16))
-            (rows, row_tile), (steps, step_tile) = (
-                axes.split(rows, 32),
-                axes.split(steps, 4),
-            )
+            rows, row_tile = axes.split(rows, _TRANSPOSED_TILE[0])
+            steps, step_tile = axes.split(steps, _TRANSPOSED_TILE[1])
             self.shared += [rows, steps]
             self.middle, self.unrolled = [row_tile, step_tile], [row, *self.unrolled]
         elif vector is self.group.vector:
@@ -168,10 +164,8 @@ class _Member:
         """Cut a short chain off the innermost reduced loop."""
         short = [origin for origin in self.unrolled if self.axes.reduced(origin)]
         if self.folded:
-            if self.tiling.streams:
-                *self.chain, self.folded[-1] = self.axes.split(
-                    self.folded[-1], self.tiling.streams, inner=False
-                )
+            if streams := self.tiling.streams:
+                *self.chain, self.folded[-1] = self.axes.split(self.folded[-1], streams, inner=False)
             else:
                 self.folded[-1], *self.chain = self.axes.split(self.folded[-1], _CHAIN)
             return self.chain + short * any(map(self.axes.reduced, self.lane))
@@ -191,7 +185,7 @@ class _Member:
         lanes = any(map(axes.reduced, self.lane))
         if self.drifts:
             axes.rfactor(steps)
-        if lanes and (self.weighted or not self.drifts):
+        if lanes and (self.welford or not self.drifts):
             axes.rfactor([axis.origin for axis in axes.stage.axes if axis.kind in ("serial", "unroll")])
         if lanes and self.drifts:
             axes.rfactor(self.lane)

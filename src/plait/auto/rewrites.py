@@ -1,4 +1,4 @@
-"""Rewrites that may round differently, within what `fuse` promises, and are made only where they pay."""
+"""Rewrites that are made only where they pay. Some round differently, within what `fuse` promises."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from plait.auto.anchors import SMALL, elements
 from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
 from plait.base.dtypes import F32, F64, I64
 from plait.base.sizes import Shape, Size, Symbol, product, substitute
-from plait.graph.ir import Cast, Constant, Graph, Map, Node, Output, Reduce, Reshape, SizeValue
+from plait.graph.ir import Cast, Concat, Constant, Graph, Map, Node, Output, Reduce, Reshape, SizeValue
 from plait.graph.rewrites import simplify
+
+_MOST_PIECES = 32
 
 
 def rewrite_for_speed(
@@ -22,7 +24,7 @@ def rewrite_for_speed(
     scalings = {
         node for node in graph.nodes if _divides_by_norm(node) and _typical(node.shape, sizes) > SMALL
     }
-    if not moments and not scalings:
+    if not moments and not scalings and all(len(node.args) <= _MOST_PIECES for node in graph.nodes):
         return graph
     new: dict[Node, Node] = {}
     nodes: list[Node] = []
@@ -31,8 +33,10 @@ def rewrite_for_speed(
         if old in moments:
             x, op = moments[old]
             nodes += _welford(node, new[x], op)
+        elif old in scalings:
+            nodes += _by_reciprocal(node)
         else:
-            nodes += _by_reciprocal(node) if old in scalings else [node]
+            nodes += _in_parts(node)
         new[old] = nodes[-1]
     outputs = tuple(Output(new[output.node], output.order) for output in graph.outputs)
     final: dict[Node, Node] = {}
@@ -52,7 +56,7 @@ def _typical(shape: Shape, sizes: Mapping[Symbol, int]) -> int:
 
 def _moments(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Node, tuple[Node, Reduce]]:
     """The values that Welford gives instead, each with its operand and the result that it is."""
-    found = {}
+    found: dict[Node, tuple[Node, Reduce]] = {}
     for node in graph.nodes:
         if isinstance(node.op, Reduce) and (deviation := _squared_deviation(node)):
             (x, mean), axes = deviation.args, node.op.axes
@@ -125,3 +129,19 @@ def _by_reciprocal(quotient: Node) -> list[Node]:
     x, root = quotient.args
     inverse = replace(root, op=Map("reciprocal"), args=(root,))
     return [inverse, replace(quotient, op=Map("multiply"), args=(x, inverse))]
+
+
+# A concatenation of very many pieces becomes a tree of smaller ones, between which the graph can be cut.
+
+
+def _in_parts(node: Node) -> list[Node]:
+    made: list[Node] = []
+    while isinstance(node.op, Concat) and len(node.args) > _MOST_PIECES:
+        axis, parts = node.op.axis, []
+        for first in range(0, len(node.args), _MOST_PIECES):
+            pieces = node.args[first : first + _MOST_PIECES]
+            shape = (*node.shape[:axis], sum(piece.shape[axis] for piece in pieces), *node.shape[axis + 1 :])
+            parts.append(replace(node, args=pieces, shape=shape))
+        made += parts
+        node = replace(node, args=tuple(parts))
+    return [*made, node]

@@ -8,16 +8,16 @@ from plait.auto.anchors import SMALL, elements
 from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
-from plait.graph.ir import Graph, Output, Reduce
+from plait.graph.ir import Graph, Node, Output, Reduce
 from plait.graph.reductions import REDUCTIONS
 
 CACHE_BYTES = 1 << 19  # what a core can count on keeping between two passes
 _WIDE_TILE = 1024  # columns: enough of each row for the hardware to prefetch along it
-NARROW_TILE = 256
+NARROW_TILE = 256  # columns: the least that is still read at nearly full speed
 _TALL = 2048  # rows: more cannot be walked down in narrow tiles without missing the TLB
 _LIGHT = 40  # the cost up to which a body is cheap enough to repeat
+_HEAVY = 200  # the cost from which even two copies of a body take too long to compile
 _LINE = 64
-
 _STREAMED_BYTES = 24 << 20  # a kernel that moves more overruns the last-level cache
 
 
@@ -34,7 +34,7 @@ class Tiling:
     def lanes(self, run: Run) -> int:
         if self.transposed is not None:
             return self.native
-        return min(self.widest, max(self.native, 1 << (run.length - 1).bit_length()))
+        return min(self.widest, max(self.native, _covering(run.length)))
 
 
 def choose_tiling(group: Group, target: Target) -> Tiling:
@@ -43,40 +43,39 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
     size, vector = group.largest.size, group.vector
     own = volume(group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
-    widest = native * (1 if group.cost > 200 else 2 if group.cost > _LIGHT or across_short_rows else 4)
+    widest = native * (1 if group.cost > _HEAVY else 2 if group.cost > _LIGHT or across_short_rows else 4)
     welford = any(isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].settles for node in group.members)
     if welford:  # its state fills the registers, so a vector is just a cache line
-        widest = max(native, _LINE // min(node.dtype.itemsize for node in group.largest.cone if node.shape))
+        narrowest = min(node.dtype.itemsize for node in group.largest.cone if node.shape or node.args)
+        widest = max(native, _LINE // narrowest)
     tasks = volume(run for run in group.shared if run is not vector)
     tile = streams = 0
     if vector is not None:
-        if own > 2 * SHORT and _walks_memory(group):
+        if own > 2 * SHORT and _large_arrays(group):
             fitting = [
                 columns
                 for columns in (_WIDE_TILE, NARROW_TILE, widest)
                 if tasks * vector.length >= ENOUGH_TASKS * columns
                 and (group.passes < 2 or own * columns * itemsize <= CACHE_BYTES)
             ]
-            tile = fitting[0] if fitting and own <= _TALL else _WIDE_TILE
+            tile = fitting[0] if fitting and own <= _TALL else min(_WIDE_TILE, _covering(vector.length))
             # The hardware prefetches along several distant rows, but not back and forth among near ones.
-            if min(tile, vector.length) > widest:
-                streams = (16 if welford else 8) // (1 + (_large_arrays(group) > 2))
+            if tile > widest:
+                streams = (16 if welford else 8) // (1 if len(_large_arrays(group)) <= 2 else 2)
         tasks *= -(-vector.length // (tile or widest))
     transposed = _transposed(group)
     unroll = size > SMALL // 8 and (group.cost <= _LIGHT or transposed is None)
-    outer = tasks >= ENOUGH_TASKS or size <= SMALL
-    return Tiling(native, widest, tile, streams, transposed, outer, unroll)
+    return Tiling(native, widest, tile, streams, transposed, tasks >= ENOUGH_TASKS or size <= SMALL, unroll)
 
 
-def _walks_memory(group: Group) -> bool:
-    """Whether the largest member walks through an array of its own size, rather than reusing small ones."""
-    largest = group.largest
-    return any(access.weight >= largest.size for access in group.accesses[largest.node])
+def _covering(length: int) -> int:
+    return 1 << (length - 1).bit_length()
 
 
-def _large_arrays(group: Group) -> int:
+def _large_arrays(group: Group) -> set[Node | None]:
+    """The arrays that the kernel walks through once, unlike small ones that it reads again and again."""
     accesses = [access for each in group.accesses.values() for access in each]
-    return len({access.node for access in accesses if access.weight >= group.largest.size})
+    return {access.node for access in accesses if access.weight >= group.largest.size > SMALL}
 
 
 def _transposed(group: Group) -> Run | None:
@@ -85,14 +84,10 @@ def _transposed(group: Group) -> Run | None:
         return None
     for node, accesses in group.accesses.items():
         for access in accesses:
-            if access.weight >= group.largest.size and access.stride(vector.factors(node)[-1]) not in (
-                0,
-                1,
-                -1,
-            ):
-                for run in group.shared:
-                    if run.length > SHORT and access.stride(run.factors(node)[-1]) == 1:
-                        return run
+            step = access.stride(vector.factors(node)[-1])
+            for run in group.shared if access.weight >= group.largest.size and step not in (0, 1, -1) else ():
+                if run.length > SHORT and access.stride(run.factors(node)[-1]) == 1:
+                    return run
     return None
 
 
@@ -101,11 +96,8 @@ def is_streamed(output: Output, fusion: Graph, group: Group, tiling: Tiling) -> 
     node = output.node
     arrays = (*fusion.inputs, *[other.node for other in fusion.outputs])
     sizes = {array: elements(array.shape) * array.dtype.itemsize for array in arrays}
-    if (
-        isinstance(node.op, Reduce)
-        or sizes[node] < _STREAMED_BYTES // 8
-        or sum(sizes.values()) < _STREAMED_BYTES
-    ):
+    large = sizes[node] >= _STREAMED_BYTES // 8 and sum(sizes.values()) >= _STREAMED_BYTES
+    if not large or isinstance(node.op, Reduce):
         return False
     vector = group.vector or vector_run(group.private[node])
     store = next(access for access in group.accesses[node] if access.node is node)
