@@ -233,6 +233,7 @@ def read_only(x):
 
 
 LAYOUTS = [unaligned, field, read_only, np.asfortranarray, lambda x: x.astype(">f8"), lambda x: x[::-1, ::-1]]
+LAYOUTS += [lambda x: x.repeat(2, 1)[:, ::2], np.transpose]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
