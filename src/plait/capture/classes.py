@@ -130,8 +130,8 @@ class _TwinType(type):
             setattr(cls, name, None)
         super().__delattr__(name)
 
-    @property
-    def __dict__(cls) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc, unused-ignore]
+    def __dict__(cls) -> Any:  # type: ignore[override, misc, unused-ignore]
         real, mirror = _own(cls).get(_ORIGINAL, (None, None))
         if real is None or not mirror.is_open():
             return _own(real or cls)
@@ -236,7 +236,7 @@ class Classes:
                 super().__delattr__(name)
 
         if issubclass(cls, types.SimpleNamespace):  # its native comparison would see no attributes
-            Hooks.__eq__ = lambda a, b: isinstance(b, types.SimpleNamespace) and vars(a) == vars(b)  # type: ignore[method-assign, assignment]
+            type.__setattr__(Hooks, "__eq__", _same_namespace)
         return Hooks
 
     def instance(self, real: Any, source: Source, base: Any) -> Any:
@@ -294,6 +294,10 @@ class Classes:
             return mirror.of(attributes[name], guards.step(source, "getattr({}, {})", name))
         guards.require(f"{guards.name(name)} not in {source.name}.__dict__")
         return MISSING
+
+
+def _same_namespace(a: object, b: object) -> bool:
+    return isinstance(b, types.SimpleNamespace) and vars(a) == vars(b)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

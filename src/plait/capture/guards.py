@@ -27,7 +27,7 @@ def same(a: Any, b: Any) -> bool:
     if kind is tuple:
         return same_items(a, b)
     if isinstance(a, np.generic):
-        return a.dtype == b.dtype and a.tobytes() == b.tobytes()
+        return bool(a.dtype == b.dtype and a.tobytes() == b.tobytes())
     return (kind in (int, str, bytes) or isinstance(a, np.dtype)) and bool(a == b)
 
 

@@ -47,8 +47,8 @@ _BUILT_IN_CLASSES = frozenset(
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type(...), type(NotImplemented)})
 _TOKENS = (object, type(sys.version_info), type(sys.float_info))
-_UNCHANGING = (np.dtype, np.finfo, np.iinfo, fractions.Fraction, re.Pattern, enum.Enum, operator.attrgetter)
-_UNCHANGING += (types.UnionType, type(np._NoValue))  # type: ignore[assignment, attr-defined]
+_UNCHANGING: tuple[type, ...] = (np.dtype, np.finfo, np.iinfo, fractions.Fraction, re.Pattern, enum.Enum)
+_UNCHANGING += (operator.attrgetter, types.UnionType, type(vars(np)["_NoValue"]))
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, "<frozen ")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
