@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from plait.base.errors import PlaitError, TraceError
-from plait.capture import classes
+from plait.base.source import Line
+from plait.capture import classes, trust
 from plait.capture.arrays import run_plain
 from plait.capture.guards import MISSING, Guards
 from plait.capture.mirror import History, Mirror, line_outside_libraries
@@ -21,6 +24,7 @@ from plait.compiler import Compiled, compile_graph
 from plait.cpu.target import host_target
 from plait.runtime.launch import runner
 from plait.trace import Trace, Tracer
+from plait.trace.dispatch import OUTSIDE
 
 Miss = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -51,15 +55,18 @@ class Failure:
     @property
     def blames_tracing(self) -> bool:
         """A guess, for when the plain function cannot be run to see whether it fails too."""
-        named = isinstance(self.error, TypeError | AttributeError) and any(
-            f"{quote}{name}" in str(self.error) for name in _STAND_INS for quote in ("'", "not ")
+        return isinstance(self.error, TraceError) or any(map(self.names, _STAND_INS))
+
+    def names(self, stand_in: str) -> bool:
+        """Whether the error complains of this class of stand-ins."""
+        return isinstance(self.error, TypeError | AttributeError) and any(
+            f"{before}{stand_in}" in str(self.error) for before in ("'", "not ", "got ")
         )
-        return named or isinstance(self.error, TraceError)
 
     def refusal(self) -> TraceError:
-        if isinstance(self.error, TraceError):
-            return self.error
         places = list(traceback.walk_tb(self.error.__traceback__))
+        if isinstance(self.error, TraceError):
+            return _at_the_users_call(self.error, places)
         raised = f"{type(self.error).__name__}: {self.error}"
         error = TraceError(
             f"the function needs real values: on traced ones it raised {raised}",
@@ -74,6 +81,24 @@ class Failure:
         return _entry(self.guards, [f"return {plain}(*args, **kwargs)"], miss, None)
 
 
+def _at_the_users_call(error: TraceError, places: list[tuple[FrameType, int]]) -> TraceError:
+    """An error from within a library, moved to the line that the user can change."""
+    places = [place for place in places if line_outside_libraries([place]) or _is_foreign(place[0])]
+    for (caller, number), (callee, _) in reversed(list(itertools.pairwise(places))):
+        if _is_foreign(callee) and not _is_foreign(caller) and _is_foreign(places[-1][0]):
+            package = str(callee.f_globals.get("__name__")).partition(".")[0]
+            problem = f"in {package}'s `{callee.f_code.co_qualname}`, {error.problem}"
+            moved = TraceError(problem, Line(caller.f_code.co_filename, number), OUTSIDE)
+            return error if package == "random" else moved.with_traceback(error.__traceback__)
+    return error
+
+
+def _is_foreign(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    installed = trust.is_standard(file) or f"-packages{os.sep}" in file
+    return installed and not trust.is_pure(str(frame.f_globals.get("__name__")).partition(".")[0])
+
+
 def build(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -84,17 +109,25 @@ def build(
     ahead: bool = False,
 ) -> Entry | Failure:
     """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code."""
-    with Tracer() as tracer:
-        mirror = Mirror(tracer, history, specs=ahead)
-        try:
-            traced = _trace(mirror, function, args, kwargs)
-        except TraceError as error:
-            traced = Failure(error, mirror.guards)
-        except Exception:
-            mirror.functions.flush()
-            raise
-        finally:
-            mirror.close()
+
+    def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
+        with Tracer() as tracer:
+            mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers)
+            try:
+                with mirror.substitutes.quietly():
+                    return mirror, _trace(mirror, function, args, kwargs)
+            except TraceError as error:
+                return mirror, Failure(error, mirror.guards)
+            except Exception:
+                mirror.functions.flush()
+                raise
+            finally:
+                mirror.close()
+
+    mirror, traced = attempt(real_numbers=False)
+    if isinstance(traced, Failure) and traced.names("Number"):
+        # Some native code, such as bfloat16(s), takes nothing but a real float.
+        mirror, traced = attempt(real_numbers=True)
     if isinstance(traced, Failure):
         return traced
     mirror.functions.flush()

@@ -145,7 +145,9 @@ class _TwinType(type):
         if real is None or not mirror.is_open():
             return type.__subclasscheck__(cls, other)
         other = mirror.real(other)
-        return type.__subclasscheck__(cls, other) or issubclass(other, real)  # abc's registry has a say
+        if type.__subclasscheck__(cls, other) or mirror.substitutes.is_registered(other, real):
+            return True
+        return issubclass(other, real)
 
 
 @functools.cache

@@ -27,6 +27,7 @@ from plait.capture.functions import Functions
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
+from plait.capture.substitutes import Substitutes, has_substitute
 from plait.trace import Tracer, current
 
 T = TypeVar("T")
@@ -73,14 +74,15 @@ class Mirror:
     """The stand-ins of one trace.
 
     `inputs` are the sources of the tracer's arrays and numbers, in order, and `sizes` are the expressions
-    that give each symbol its value.
+    that give each symbol its value. With `real_numbers`, every number is a constant of the trace.
     """
 
-    def __init__(self, tracer: Tracer, history: History, *, specs: bool) -> None:
-        self.tracer, self.history, self.specs = tracer, history, specs
+    def __init__(self, tracer: Tracer, history: History, *, specs: bool, real_numbers: bool) -> None:
+        self.tracer, self.history, self.specs, self.real_numbers = tracer, history, specs, real_numbers
         self.guards = Guards()
         self.functions = Functions(self)
         self.classes = classes.Classes(self)
+        self.substitutes = Substitutes(self)
         self.inputs: list[Source] = []
         self.sizes: dict[Symbol, str] = {}
         self.has_tensors = False
@@ -108,7 +110,7 @@ class Mirror:
             guards.require(f"{source.name} is {first.name}")
             return stand_in
         if kind is float or (issubclass(kind, np.generic) and value.dtype in SHORT_NAMES):
-            if source.direct or self.history.varies(source.path, value):
+            if not self.real_numbers and (source.direct or self.history.varies(source.path, value)):
                 guards.require_type(source, kind)
                 self.inputs.append(source)
                 return self.tracer.number(value)
@@ -117,6 +119,9 @@ class Mirror:
             return tuple(self.items(value, source))
         elif kind is Spec and source.direct:
             return self._spec(value, source)
+        elif has_substitute(value):
+            guards.require_object(source, value)
+            return self.remember(value, guards.fixed(value), self.substitutes.of(value))
         if trust.is_constant(value) or classes.is_library_descriptor(value):
             if callable(value) or value is None or kind is bool:
                 guards.require_object(source, value)
@@ -138,7 +143,7 @@ class Mirror:
         kind, guards = type(value), self.guards
         if arrays.is_array(value):
             return self._array(value, source)
-        if kind is types.FunctionType:
+        if kind is types.FunctionType and not trust.is_impure(value.__module__, value.__name__):
             return self.functions.copy(value, source)
         if issubclass(kind, types.ModuleType):
             return Module(self, value)
@@ -325,10 +330,12 @@ def _is_definition(value: object) -> bool:
 def _complaint(value: Any) -> tuple[str, str]:
     owner = getattr(value, "__self__", None) if callable(value) else None
     named = callable(value) and isinstance(getattr(value, "__qualname__", None), str)
-    name = f"`{value.__qualname__}`" if named else f"a {type(value).__name__}"
+    name = f"`{value.__qualname__}`" if named else f"an object of type {type(value).__name__}"
     homes = (type(value).__module__, type(owner).__module__, named and getattr(value, "__module__", None))
     if any("random" in str(home) for home in homes):
         return f"{name} draws random numbers", "Draw them outside the fused function, and pass them in."
+    if named and homes[2] == "torch":
+        return f"`torch.{value.__name__}` takes tensors, and a fused function sees ndarrays", "Use NumPy's."
     if isinstance(value, type) and trust.is_python_class(value):
         problem = f"{name} has a metaclass, a native base or a `__getattribute__` that cannot be followed"
         return problem, "Use it outside the fused function, and pass the result in."

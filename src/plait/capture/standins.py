@@ -207,10 +207,12 @@ class _TypeType(type):
         if len(args) != 1:
             return type(*args, **kwargs)
         (value,) = args
-        if isinstance(value, type):
-            return cls
+        if issubclass(type(value), type):
+            metaclass = next(kind for kind in type(value).__mro__ if not kind.__module__.startswith("plait."))
+            return cls if metaclass is type else metaclass
         disguised = is_traced(value) or issubclass(type(value), Opaque | Module | List | Dict)
-        return value.__class__ if disguised or "__disguised__" in vars(type(value)) else type(value)
+        kind = value.__class__ if disguised or "__disguised__" in vars(type(value)) else type(value)
+        return cls if kind is type else kind
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, type)

@@ -62,6 +62,11 @@ def is_pure(module: object, name: object = None) -> bool:
     return package in _PURE and (package, name) not in _IMPURE_NAMES and _is_genuine(package)
 
 
+def is_impure(module: object, name: str) -> bool:
+    """Whether it is an exception within these libraries. Mirroring would not help: their globals are real."""
+    return is_pure(module) and not is_pure(module, name)
+
+
 @functools.lru_cache(maxsize=len(_PURE))
 def _is_genuine(package: str) -> bool:
     """A user's statistics.py is not the standard library's."""

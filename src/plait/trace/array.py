@@ -148,7 +148,7 @@ class Traced:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._needs_value(
-            "making a real array, as np.asarray does and as indexing one does,",
+            "a conversion such as np.asarray(x), np.float32(x), np.sum([x, y]) or table[x]",
             "Use the value as it is, with .astype(dtype) for a cast and np.stack for a list of arrays.",
         )
 

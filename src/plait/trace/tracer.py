@@ -160,6 +160,7 @@ class Tracer:
             return self.operand(replacement) if is_traced(replacement) else self._constant(value)
         elif kind is not int and kind is not float:
             if not isinstance(value, int | float | complex | list | tuple | range):
+                getattr(value, "dtype", None)  # the stand-in for a captured object refuses in its own words
                 raise refuse(
                     f"an operand of type {kind.__name__} has no fused form",
                     "Pass plain NumPy arrays and numbers.",

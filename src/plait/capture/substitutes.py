@@ -1,0 +1,126 @@
+"""Library functions that the traced function gets a substitute for.
+
+Some would tell a stand-in from the real thing. Others change a setting, which a trace can leave out only if
+the function puts it back.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import types
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.base.source import user_line
+from plait.capture.standins import Type
+from plait.trace import is_traced
+from plait.trace.elementwise import example
+
+if TYPE_CHECKING:
+    from plait.capture.mirror import Mirror
+
+_METHODS = {
+    id(isinstance): "_isinstance",
+    id(issubclass): "_issubclass",
+    id(hasattr): "_hasattr",
+    id(getattr): "_getattr",
+    id(np.geterr): "_geterr",
+    id(np.seterr): "_seterr",
+    id(warnings.catch_warnings): "_catch_warnings",
+    id(warnings.simplefilter): "_simplefilter",
+    id(warnings.filterwarnings): "_filterwarnings",
+}
+
+
+def has_substitute(value: object) -> bool:
+    return id(value) in _METHODS
+
+
+class Substitutes:
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self._errors = dict(np.geterr())
+        self._catching = 0
+
+    def of(self, function: object) -> Any:
+        return getattr(self, _METHODS[id(function)])
+
+    def quietly(self) -> np.errstate:
+        """For the whole trace. Unlike "ignore", "call" marks the settings that the function left alone."""
+        return np.errstate(all="call", call=lambda kind, flag: None)
+
+    def is_registered(self, kind: type, cls: type) -> bool:
+        """Whether an abstract class counts `kind` in. It knows no twins, and `register` may come later."""
+        guards, kind, cls = self.mirror.guards, self.mirror.real(kind), self.mirror.real(cls)
+        if not isinstance(cls, abc.ABCMeta) or getattr(cls, "_is_protocol", False):
+            return False
+        if not (found := issubclass(kind, cls)):
+            guards.require(f"not issubclass({guards.name(kind)}, {guards.name(cls)})")
+        return found
+
+    def _isinstance(self, value: Any, classes: Any, /) -> bool:
+        value = _typical(value)
+        return isinstance(value, classes) or self._any_registered(Type(value), classes)
+
+    def _issubclass(self, kind: Any, classes: Any, /) -> bool:
+        return issubclass(kind, classes) or self._any_registered(kind, classes)
+
+    def _any_registered(self, kind: Any, classes: Any) -> bool:
+        if type(classes) is tuple:
+            return any(self._any_registered(kind, each) for each in classes)
+        if isinstance(classes, types.UnionType) or typing.get_origin(classes) is typing.Union:
+            return self._any_registered(kind, classes.__args__)
+        return self.is_registered(kind, typing.get_origin(classes) or classes)
+
+    def _hasattr(self, value: object, name: str, /) -> bool:
+        return hasattr(_typical(value), name)
+
+    def _getattr(self, value: object, name: str, /, *default: object) -> Any:
+        if is_traced(value) and not self._hasattr(value, name):
+            value = _typical(value)
+        return getattr(value, name, *default)
+
+    def _geterr(self) -> Any:
+        guards = self.mirror.guards
+        guards.require(f"{guards.name(np.geterr)}() == {guards.name(self._errors)}")
+        return {kind: self._errors[kind] if how == "call" else how for kind, how in np.geterr().items()}
+
+    def _seterr(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._geterr()
+        line = user_line()
+        self.mirror.watch(lambda: self._geterr() == self._errors, "NumPy's error state", lambda: line)
+        np.seterr(*args, **kwargs)
+        return before
+
+    @contextlib.contextmanager
+    def _catch_warnings(self, *, record: bool = False, module: Any = None, **options: Any) -> Iterator[None]:
+        if record or module is not None:
+            raise self.mirror.refuse("fused code raises no warnings to record", "Record them outside.")
+        with warnings.catch_warnings(**options):
+            self._catching += 1
+            try:
+                yield
+            finally:
+                self._catching -= 1
+
+    def _filter(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._catching:
+            problem = "the function changes the warning filters, which outlive the call"
+            raise self.mirror.refuse(problem, "Do that inside `with warnings.catch_warnings():`.")
+        add(*map(self.mirror.real, args), **{name: self.mirror.real(kwargs[name]) for name in kwargs})
+
+    def _simplefilter(self, *args: Any, **kwargs: Any) -> None:
+        self._filter(warnings.simplefilter, *args, **kwargs)
+
+    def _filterwarnings(self, *args: Any, **kwargs: Any) -> None:
+        self._filter(warnings.filterwarnings, *args, **kwargs)
+
+
+def _typical(value: Any) -> Any:
+    """For a traced value, a real one of its kind."""
+    return example(value) if is_traced(value) else value
