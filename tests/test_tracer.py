@@ -39,7 +39,9 @@ from plait.trace import Tracer, current, is_traced
         x[x.argmax() // 3]
         x[: x.argmax()]
         x.sum(axis=x.argmax())
-        np.add(x, 1, out=x + 1)
+        np.add(x, 1, out=x)
+        np.exp(y := x + 1, out=y[::-1])
+        np.add(x, 1, out=x + 1, where=x > 0)
         np.add(x, 1, where=x > 0, out=None)
         x.sum(0, out=np.empty(3))
         x.__iadd__(1)

@@ -18,7 +18,7 @@ from plait.graph.ops import OPS
 from plait.trace import layout
 from plait.trace.array import COMPARISONS, Traced
 from plait.trace.binding import Check
-from plait.trace.dispatch import NO_MUTATION, RULES, no_out, refuse, rule, unfused
+from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, no_out, refuse, rule, unfused
 from plait.trace.number import Number, classify
 
 if TYPE_CHECKING:
@@ -131,8 +131,15 @@ def order_letter(order: Any, default: str) -> str:
 
 @rule(np.ufunc)
 def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    if options:
-        no_out(options.pop("out", None))
+    if (out := options.pop("out", None)) is not None:
+        if method != "__call__" or len(out) != 1 or type(out[0]) is not Traced:
+            no_out(out)
+        _check_writable(out[0], "`out=`")
+        result = call_ufunc(tracer, ufunc, method, *inputs, **options)
+        with np.errstate(all="ignore"):  # NumPy raises if it would not cast the result
+            examples = [example(tracer.operand(x)) for x in inputs]
+            ufunc(*examples, out=out[0].dummy((1,) * result.ndim), **options)
+        return _overwrite(tracer, out[0], result)
     if method == "reduce" and (ufunc, method) in RULES:
         return RULES[ufunc, method](tracer, *inputs, **{"axis": 0} | options)
     if method == "outer" and ufunc.signature is None:
@@ -269,24 +276,37 @@ def power_operator(tracer: Tracer, base: Any, exponent: Any) -> Traced:
 @rule(operator.iadd)
 def update(tracer: Tracer, ufunc: np.ufunc, target: Traced, other: Any) -> Traced:
     """`target += other` and its like, where no other array can see the memory change."""
-    memory = target.memory
-    if memory is not None and memory.source is not None:
-        raise refuse("an augmented assignment changes an argument in place", NO_MUTATION)
-    shared = memory is not None and sum(user() is not None for user in memory.users) > 1
-    if shared or not target.writeable:
-        raise refuse("an augmented assignment changes an array that shares its memory", NO_MUTATION)
+    _check_writable(target, "an augmented assignment")
     if ufunc is np.power:
         result = power_operator(tracer, target, other)
     else:
         result = call_ufunc(tracer, ufunc, "__call__", target, other)
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         ufunc(target.dummy(), example(tracer.operand(other)), out=target.dummy())  # raises NumPy's error
-    if not same_shape(tracer, target.extents, result.extents):
+    return _overwrite(tracer, target, result)
+
+
+def _check_writable(target: Traced, how: str) -> None:
+    check_owner(target.tracer)
+    if target.scalar:
+        raise TypeError("return arrays must be of ArrayType")
+    memory = target.memory
+    if memory is not None and memory.source is not None:
+        raise refuse(f"{how} changes an argument in place", NO_MUTATION)
+    shared = memory is not None and sum(user() is not None for user in memory.users) > 1
+    if shared or not target.writeable:
+        raise refuse(f"{how} changes an array that shares its memory", NO_MUTATION)
+
+
+def _overwrite(tracer: Tracer, target: Traced, result: Traced) -> Traced:
+    shape = broadcast_shapes(tracer, [result.extents, target.extents])
+    if not same_shape(tracer, target.extents, shape):
         raise ValueError(
             f"non-broadcastable output operand with shape {spell(target.extents)} "
-            f"doesn't match the broadcast shape {spell(result.extents)}"
+            f"doesn't match the broadcast shape {spell(shape)}"
         )
-    target.node, target.memory, target.step = tracer.cast(result.node, target.dtype), None, None
+    target.node = fill(tracer, tracer.cast(result.node, target.dtype), target.extents)
+    target.memory = target.step = None
     return target
 
 

@@ -14,7 +14,7 @@ from plait.base.sizes import dense_strides
 from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.dispatch import RULES, no_out, refuse, rule, unfused
-from plait.trace.elementwise import CLIP, example, fill, map_ufunc, order_letter, where
+from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter, where
 from plait.trace.number import Number, classify, pinned
 from plait.trace.views import as_shape, broadcast_to
 
@@ -126,7 +126,6 @@ def imag(tracer: Tracer, val: Traced) -> Traced:
 def clip_method(
     tracer: Tracer, a: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any
 ) -> Traced:
-    no_out(out)
     array = tracer.lift(a)
     if array.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
         limits = np.iinfo(array.dtype)
@@ -136,7 +135,9 @@ def clip_method(
             max = None
     bounds = [bound for bound in (min, max) if bound is not None]
     ufunc = (np.positive, np.minimum if min is None else np.maximum, CLIP)[len(bounds)]
-    return map_ufunc(tracer, ufunc, array, *bounds, **options)
+    outputs = out if out is None or isinstance(out, tuple) else (out,)
+    result: Traced = call_ufunc(tracer, ufunc, "__call__", array, *bounds, out=outputs, **options)
+    return result
 
 
 def _is_int(value: Any) -> bool:
