@@ -72,6 +72,21 @@ def test_ndarray_is_registered_between_calls():
     follows(function, lambda: abstract.register(np.ndarray))
 
 
+def test_protocols_with_attributes():
+    @typing.runtime_checkable
+    class Shaped(typing.Protocol):
+        shape: tuple
+
+    class Thing:
+        pass
+
+    thing = Thing()
+    follows(
+        lambda x: (x + 1, [isinstance(value, Shaped) for value in (x, 0.5, thing, Thing())]),
+        lambda: setattr(thing, "shape", ()),
+    )
+
+
 @pytest.mark.parametrize("use", [bfloat16, lambda s: bfloat16(1 - s), lambda s: len(float.hex(s))])
 def test_native_code_that_takes_only_a_real_float(use, traces):  # noqa: F811
     function = strict(lambda x, s: x * use(s))

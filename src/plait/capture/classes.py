@@ -138,6 +138,9 @@ class _TwinType(type):
         return Dict(mirror, _own(real), mirror.guards.fixed(_own(real)))
 
     def __instancecheck__(cls, value: object) -> bool:
+        real, mirror = _own(cls).get(_ORIGINAL, (None, None))
+        if getattr(real, "_is_protocol", False) and mirror.is_open():
+            return type.__instancecheck__(cls, value) or mirror.substitutes.follows(value, real)
         return type.__instancecheck__(cls, value) or _TwinType.__subclasscheck__(cls, value.__class__)
 
     def __subclasscheck__(cls, other: type) -> bool:

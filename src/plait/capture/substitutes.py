@@ -63,6 +63,14 @@ class Substitutes:
             guards.require(f"not issubclass({guards.name(kind)}, {guards.name(cls)})")
         return found
 
+    def follows(self, value: object, protocol: type) -> bool:
+        """A protocol looks at the instance's attributes, and may do so past the stand-in's hooks."""
+        if (origin := self.mirror.origin(value)) is None or is_traced(value):
+            return isinstance(_typical(value), protocol)
+        guards, found = self.mirror.guards, isinstance(origin[0], protocol)
+        guards.require(f"isinstance({origin[1].name}, {guards.name(protocol)}) is {found}")
+        return found
+
     def _isinstance(self, value: Any, classes: Any, /) -> bool:
         value = _typical(value)
         return isinstance(value, classes) or self._any_registered(Type(value), classes)
