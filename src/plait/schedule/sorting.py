@@ -103,13 +103,21 @@ class _Sorter:
             yield set().union(*together)
 
     def offer(self, group: set[Node], depth: int) -> set[object]:
-        """The loop that a group would share with an unrelated one: an inlined result offers its own."""
+        """The loop that a group would share with an unrelated one: an inlined result offers its own.
+
+        A result cannot be inlined along an axis that it reduces, so there its producers speak for it.
+        """
         flow = self.flow
-        return {
-            (flow[node].axes[depth].extent, flow[node].axes[depth].kind)
-            for node in group
-            if flow[node].store > depth and not any(map(flow.consumers, flow[node].siblings))
-        }
+        looping = {node: flow[node].axes[depth] for node in group if depth < len(flow[node].axes)}
+        inlined = any(flow[node].store > depth for node in looping)
+        if not any(
+            flow[node].store > depth or (inlined and depth >= flow[node].first_reduced == flow[node].store)
+            for node in looping
+            if not any(map(flow.consumers, flow[node].siblings))
+        ):
+            return set()
+        offered: set[object] = {axis.extent for axis in looping.values()}
+        return offered | {axis.kind for axis in looping.values() if axis.kind != "serial"}
 
 
 def _strong_components(nodes: list[Node], edges: Mapping[Node, list[Node]]) -> list[set[Node]]:
