@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from plait.base.sizes import Size, Symbol, cdiv, dot, exact_quotient
+from plait.base.sizes import Size, Symbol, cdiv, divide, dot, exact_quotient, modulo
 from plait.loops.ir import Kind
 
 
@@ -66,9 +66,36 @@ class Axis:
     def extent(self) -> Size:
         return self.origin.extent
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         notes = ["reduced"] * self.reduced + [self.kind] * (self.kind != "serial")
-        return f"{self.extent}" + (f" ({', '.join(notes)})" if notes else "")
+        return format_extent(self.origin) + (f" ({', '.join(notes)})" if notes else "")
+
+
+def format_extent(origin: Origin) -> str:
+    """A run-time extent is spelled as it was made."""
+    match origin:
+        case Part(cut) if not isinstance(origin.extent, int) and cut.fixed:
+            return f"cdiv({format_extent(cut.whole)}, {cut.inner if cut.by_inner else cut.outer})"
+        case Merged(outer, inner) if not isinstance(origin.extent, int):
+            return "*".join(
+                f"({text})" if " " in text and not text.startswith("cdiv") else text
+                for text in map(format_extent, (outer, inner))
+            )
+    return str(origin.extent)
+
+
+def least_extent(origin: Origin) -> int:
+    """The extent if every dimension were 1: what the factors of the splits alone make of it."""
+    match origin:
+        case Part(cut) if cut.fixed:
+            factor = cut.inner if cut.by_inner else cut.outer
+            assert isinstance(factor, int)
+            return factor if origin.is_fixed else -(-least_extent(cut.whole) // factor)
+        case Part(cut, is_inner=False):
+            return least_extent(cut.whole)
+        case Merged(outer, inner):
+            return least_extent(outer) * least_extent(inner)
+    return 1
 
 
 def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, Part]:
@@ -120,8 +147,8 @@ def resolve(axes: tuple[Axis, ...], skip_reduced: bool = False) -> tuple[Indices
         known[origin] = index
         match origin:
             case Merged(outer, inner):
-                learn(outer, index // inner.extent)
-                learn(inner, index % inner.extent)
+                learn(outer, divide(index, inner.extent))
+                learn(inner, modulo(index, inner.extent))
             case Part(cut) if all(part in known for part in cut.parts):
                 whole = dot([known[part] for part in cut.parts], (cut.inner, 1))
                 if cut.inner == 0 or exact_quotient(cut.whole.extent, cut.inner) != cut.outer:
@@ -144,7 +171,7 @@ def derive(origin: Origin, known: Indices) -> Size:
         return dot((derive(origin.outer, known), derive(origin.inner, known)), (origin.inner.extent, 1))
     assert isinstance(origin, Part)
     whole = derive(origin.split.whole, known)
-    return whole % origin.split.inner if origin.is_inner else whole // origin.split.inner
+    return (modulo if origin.is_inner else divide)(whole, origin.split.inner)
 
 
 def replay(reference: Iterable[Axis], dims: Mapping[Dim, Dim], base: tuple[Axis, ...]) -> tuple[Axis, ...]:

@@ -31,6 +31,7 @@ from plait.loops.ir import (
     is_block,
 )
 from plait.loops.passes.bound import guarded
+from plait.loops.passes.unroll import MAX_TRIPS
 from plait.loops.substitute import both, fold, live
 from plait.schedule.axes import Part, loop_index, loop_variable, resolve
 from plait.schedule.flow import Flow, Nest
@@ -38,6 +39,8 @@ from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 
 _REGISTER_ELEMENTS = 64
+_MOST_COPIES = 1024  # of a statement, by nested unrolling: more would take minutes to compile
+_LANES_PER_COPY = 32
 
 
 def lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:
@@ -64,6 +67,23 @@ def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector:
             for stage in loop.stages:
                 kinds[stage].append(kind)
             loop_kinds(flow, loop.body, kinds, in_vector or kind == "vector")
+            if kind == "unroll" and any(
+                _copies(flow[stage], kinds[stage], loop.depth) > _MOST_COPIES for stage in loop.stages
+            ):
+                for stage in loop.stages:
+                    kinds[stage][loop.depth] = "serial"
+
+
+def _copies(nest: Nest, kinds: list[Kind], depth: int) -> int:
+    """How often a stage's statement is written out, by its vector and by unrolling from `depth` inwards."""
+    copies = 1
+    for k, (axis, kind) in enumerate(zip(nest.axes, kinds, strict=True)):
+        if isinstance(axis.extent, int):
+            if kind == "vector":
+                copies *= max(axis.extent // _LANES_PER_COPY, 1)
+            elif kind == "unroll" and k >= depth and axis.extent <= MAX_TRIPS:
+                copies *= axis.extent
+    return copies
 
 
 class _Lowering:

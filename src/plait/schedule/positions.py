@@ -34,6 +34,17 @@ def _limit(flow: Flow, node: Node, position: int, best_effort: bool, extra: list
     return min(position, limit)
 
 
+def _stops(flow: Flow, node: Node, kinds: tuple[str, ...]) -> list[tuple[int, str]]:
+    """The axes of these kinds, in the stage and in the consumers of its siblings."""
+    consumers = [consumer for sibling in flow[node].siblings for consumer in flow.consumers(sibling)]
+    return [
+        (k, f"is {axis.kind} in {flow.describe(stage)}")
+        for stage in (node, *consumers)
+        for k, axis in enumerate(flow[stage].axes)
+        if axis.kind in kinds
+    ]
+
+
 def _persistence(flow: Flow, node: Node, position: int) -> list[tuple[int, str]]:
     """The first axis along which one consumer leads to a reduction, and another to a use of its result."""
     consumers = flow.consumers(node)
@@ -55,7 +66,17 @@ def check(flow: Flow) -> None:
     """Raise unless all positions are still legal, after a change in who reads whom."""
     placed = [node for node, nest in flow.nests.items() if nest.compute_with]
     for node in placed:
-        _limit(flow, node, flow[node].compute_with, False, [])
+        nest = flow[node]
+        if nest.compute_with > nest.store and not any(map(flow.consumers, nest.siblings)):
+            raise flow.error(node, "it would have no consumer left to be computed with", "Clear that first.")
+        stops = _stops(flow, node, ("vector",)) if nest.compute_with > nest.store else []
+        limit, why = min([*_obstacles(flow, node), *stops], key=lambda obstacle: obstacle[0])
+        if limit < nest.compute_with:
+            raise flow.error(
+                node,
+                f"it could not stay at position {nest.compute_with}, because then axis {limit} {why}",
+                "Add and remove stages before setting positions.",
+            )
     if placed:
         sort_stages(flow, compute_with=False)
 
@@ -113,18 +134,11 @@ def compute_with(flow: Flow, node: Node, position: int, best_effort: bool) -> No
     nest = flow[node]
     if not nest.has_loops:
         return
-    consumers = [consumer for sibling in nest.siblings for consumer in flow.consumers(sibling)]
-    if not consumers:
+    if not any(map(flow.consumers, nest.siblings)):
         raise flow.error(node, "it has no consumer to be computed with")
     if position < nest.store:
         raise flow.error(node, f"position {position} is below its store position {nest.store}")
-    stops = ("vector", "unroll") if best_effort else ("vector",)
-    extra = [
-        (k, f"is {axis.kind} in {flow.describe(stage)}")
-        for stage in (node, *consumers)
-        for k, axis in enumerate(flow[stage].axes)
-        if axis.kind in stops
-    ]
+    extra = _stops(flow, node, ("vector", "unroll") if best_effort else ("vector",))
     if (
         position > nest.compute_with
         and (place := _limit(flow, node, position, best_effort, extra)) > nest.compute_with

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 
 from plait.base.dtypes import SHORT_NAMES
 from plait.base.errors import ScheduleError
-from plait.graph.ir import Node, Reduce
+from plait.graph.ir import Cast, Constant, Node, Reduce, SizeValue
 from plait.graph.printer import format_type, op_name
 from plait.loops.ir import Kind
+from plait.schedule.axes import format_extent
 from plait.schedule.flow import Flow
 from plait.schedule.lower import loop_kinds
 from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
+
+_LONGEST = 80  # characters of recomputed operands
 
 
 def format_nests(flow: Flow) -> str:
@@ -21,7 +24,7 @@ def format_nests(flow: Flow) -> str:
         return "\n".join(_Printer(flow).lines())
     except ScheduleError as error:
         stages = [
-            f"{flow.describe(node)}: [{', '.join(map(str, flow[node].axes))}], "
+            f"{flow.describe(node)}: {list(flow[node].axes)}, "
             f"store position {flow[node].store}, compute-with position {flow[node].compute_with}"
             for node in flow.stages()
         ]
@@ -34,6 +37,9 @@ class _Printer:
         self.tree, self.targets = sort_stages(flow)
         self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
         loop_kinds(flow, self.tree, self.kinds)
+        self.texts: dict[Node, str] = {}  # as an operand
+        for node, nest in flow.nests.items():
+            self.texts[node] = self.call(node) if nest.recomputed else nest.name
 
     def lines(self) -> Iterator[str]:
         flow = self.flow
@@ -49,26 +55,43 @@ class _Printer:
         for item in tree:
             for node in item.stages if isinstance(item, Loop) else (item,):
                 if (nest := flow[node]).store == depth and node not in flow.outputs:
-                    extents = ",".join(str(axis.extent) for axis in nest.axes[depth:] if not axis.reduced)
+                    extents = ",".join(format_extent(a.origin) for a in nest.axes[depth:] if not a.reduced)
                     memory = memory_of(flow, node, self.kinds)
                     yield f"{indent}allocate {nest.name}: {memory} {SHORT_NAMES[node.dtype]}[{extents}]"
             if isinstance(item, Loop):
-                kind, extent = self.kinds[item.stages[0]][depth], flow[item.stages[0]].axes[depth].extent
+                kind = self.kinds[item.stages[0]][depth]
+                extent = format_extent(flow[item.stages[0]].axes[depth].origin)
                 yield f"{indent}for i{depth} in {'range' if kind == 'serial' else kind}({extent}):"
                 yield from self.block(item.body, depth + 1)
             else:
                 yield indent + self.statement(item)
 
+    def call(self, node: Node) -> str:
+        """The operation, with recomputed operands written out if they are short."""
+        flow, nest = self.flow, self.flow[node]
+        match nest.op:
+            case Constant(int()) as constant:
+                value = constant.value(node.dtype)
+                return f"{value:.7g}" if isinstance(value, float) else str(value)
+            case SizeValue(size):
+                return str(size)
+            case Reduce(name):
+                pass
+            case Cast():
+                name = "copy" if nest.args[0].dtype == node.dtype else SHORT_NAMES[node.dtype]
+            case _:
+                name = op_name(node)
+        operands = ", ".join(self.texts[arg] for arg in nest.args)
+        if len(operands) > _LONGEST and any(flow[arg].recomputed for arg in nest.args):
+            operands = (
+                f"recomputed from {', '.join(flow[p].name for p in flow.producers(node)) or 'constants'}"
+            )
+        return f"{name}({operands})"
+
     def statement(self, node: Node) -> str:
         flow, nest = self.flow, self.flow[node]
-        operands = [flow[producer].name for producer in flow.producers(node)]
-        if any(flow[arg].recomputed and flow[arg].args for arg in nest.args):
-            operands = [f"recomputed from {', '.join(operands) or 'constants'}"]
         reduced = ", ".join(f"i{k}" for k, axis in enumerate(nest.axes) if axis.reduced)
-        name = (
-            nest.op.name if isinstance(nest.op, Reduce) else op_name(node) if nest.op is node.op else "copy"
-        )
-        text = f"{nest.name} = {name}({', '.join(operands)})" + f" over {reduced}" * bool(reduced)
+        text = f"{nest.name} = {self.call(node)}" + f" over {reduced}" * bool(reduced)
         text += f"  # store position {nest.store}"
         if node in self.targets:
             target, position = self.targets[node]

@@ -6,7 +6,7 @@ A call either keeps what the fusion computes, or raises `ScheduleError` and chan
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
@@ -44,6 +44,7 @@ class Scheduler:
     def __init__(self, fusion: Graph) -> None:
         self.flow = Flow(fusion)
         self.steps: list[Step] = []
+        self.size_of: Callable[[Any], Any] = lambda value: value  # for extents as the user holds them
         self._stages: dict[Node, Stage] = {}
 
     def __getitem__(self, node: Node) -> Stage:
@@ -82,7 +83,7 @@ class Scheduler:
 
     def node_of(self, stage: Stage) -> Node:
         if not isinstance(stage, Stage) or stage._scheduler is not self:
-            given = "one of another schedule" if isinstance(stage, Stage) else f"a {type(stage).__name__}"
+            given = "one of another schedule" if isinstance(stage, Stage) else type(stage).__name__
             raise ScheduleError(f"expected a stage of this schedule, such as s[value], but got {given}")
         return stage._node
 
@@ -106,7 +107,7 @@ class Stage:
         self._scheduler, self._node, self._flow = scheduler, node, scheduler.flow
 
     def __repr__(self) -> str:
-        return f"<Stage {self._flow.describe(self._node)} [{', '.join(map(str, self.axes))}]>"
+        return f"<Stage {self._flow.describe(self._node)} {list(self.axes)}>"
 
     @property
     def name(self) -> str:
@@ -156,15 +157,15 @@ class Stage:
     def split(self, axis: int, factor: int, inner: bool = True) -> Stage:
         """Cut an axis in two, the inner one of extent `factor`; or the outer one, if not `inner`."""
         axis, factor = self._axis(axis), self._integer(factor, "factor")
-        if not 0 < factor < 1 << 31:
-            raise self._error(f"axis {axis} cannot be split by {factor}: a factor is from 1 to 2**31 - 1")
+        if factor < 1:
+            raise self._error(f"axis {axis} cannot be split by {factor}: a factor is at least 1")
         with self._scheduler.step(self, "split", axis, factor, *([] if inner else [False])):
             transforms.split(self._flow, self._node, axis, factor, inner=inner, fixed=True)
         return self
 
     def unflatten(self, axis: int, extent: Size) -> Stage:
         """Split an axis as a reshape does: `extent` divides it, and comes from the shapes."""
-        axis = self._axis(axis)
+        axis, extent = self._axis(axis), self._scheduler.size_of(extent)
         extent = extent if isinstance(extent, Poly) else self._integer(extent, "extent")
         if (isinstance(extent, int) and extent < 1) or exact_quotient(self.axes[axis].extent, extent) is None:
             raise self._error(f"{extent} does not divide axis {axis} of extent {self.axes[axis].extent}")
@@ -236,7 +237,11 @@ class Stage:
     def stream_stores(self) -> Stage:
         """Write an output past the caches. That saves reading its memory first, if nobody needs it soon."""
         if self._node not in self._flow.outputs:
-            raise self._error("only an output can be streamed: other values are read again at once")
+            raise self._flow.error(
+                self._node,
+                "only an output can be streamed: other values are read again at once",
+                "The stage of a mean or a variance is its sum, whose consumer writes the output.",
+            )
         with self._scheduler.step(self, "stream_stores"):
             self._flow.nests[self._node] = replace(self._flow[self._node], streamed=True)
         return self
@@ -279,7 +284,7 @@ class Stage:
 
     def _integer(self, value: Any, what: str) -> int:
         try:
-            return operator.index(value)
+            return operator.index(self._scheduler.size_of(value))
         except TypeError:
             raise self._error(f"the {what} must be an integer, not {value!r}") from None
 

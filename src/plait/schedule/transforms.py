@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,8 @@ from plait.schedule.axes import Axis, Dim
 from plait.schedule.flow import Flow
 
 MAX_LANES = 1024
+MAX_TILE = 1 << 30
+"""Buffers are padded to whole tiles. With larger ones, their sizes and indices could overflow 64 bits."""
 
 
 def _pins(flow: Flow, node: Node) -> Iterator[tuple[Node, int, int]]:
@@ -42,6 +45,9 @@ def set_axes(flow: Flow, node: Node, new: Sequence[Axis]) -> None:
                 f"of {flow.describe(holder)}",
                 "Transform the axes before setting positions.",
             )
+    if (tile := math.prod(axes.least_extent(axis.origin) for axis in new)) > MAX_TILE:
+        problem = f"with axis {first} split so, its factors make a tile of {tile:,} elements"
+        raise flow.error(node, f"{problem}, and the most is {MAX_TILE:,}")
     flow.update(node, axes=tuple(new))
 
 
