@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import groupby
 from textwrap import fill
 from typing import Any
 
 from plait.base.dtypes import BF16, FLOATS, DType
-from plait.base.sizes import Size, Symbol, as_atom, dense_strides
+from plait.base.sizes import Size, Symbol, as_atom, dense_strides, symbols
 from plait.graph.indexing import computation
 from plait.graph.ir import (
     Broadcast,
@@ -25,6 +25,7 @@ from plait.graph.ir import (
     SizeValue,
     Slice,
     Transpose,
+    free_symbols,
 )
 from plait.graph.printer import format_type, names
 from plait.schedule.schedule import Named, Step
@@ -51,8 +52,8 @@ def _definition(fusion: Graph) -> Iterator[str]:
         else name[node]
         for node in fusion.nodes
     }
-    known: set[Symbol] = set()
-    for key, same in groupby(fusion.nodes, computation):
+    yield from _inputs(fusion, name)
+    for key, same in groupby((node for node in fusion.nodes if node not in fusion.inputs), computation):
         first, *others = same
         if text[first] != name[first]:
             continue
@@ -60,15 +61,33 @@ def _definition(fusion: Graph) -> Iterator[str]:
         if key is not first:
             results = {n.op.result: name[n] for n in (first, *others) if isinstance(n.op, Reduce)}
             targets = ", ".join(results.get(k, "_") for k in range(3))
-        strided = isinstance(first.op, Input) and first.op.strides != dense_strides(first.shape)
-        note = f"strides {first.op.strides}" if isinstance(first.op, Input) else format_type(first)
-        comment = f"  # {note}" if strided or first.args else ""
-        yield f"{targets} = {_expression(first, text)}{comment}"
-        for k, extent in enumerate(first.shape if isinstance(first.op, Input) else ()):
-            if isinstance(symbol := as_atom(extent), Symbol) and symbol not in known:
-                known.add(symbol)
-                yield f"{symbol} = {name[first]}.shape[{k}]"
+        yield f"{targets} = {_expression(first, text)}" + f"  # {format_type(first)}" * bool(first.args)
     yield f"f.output({', '.join(name[node] for node in outputs)})"
+
+
+def _inputs(fusion: Graph, name: Mapping[Node, str]) -> Iterator[str]:
+    """The inputs and their run-time extents. One that no input gives by itself takes an input of its own."""
+    known: set[Symbol] = set()
+
+    def lengths(needed: Set[Symbol]) -> Iterator[str]:
+        for symbol in sorted(needed - known, key=str):
+            known.add(symbol)
+            yield f'{symbol} = f.input((None,), "bool").shape[0]  # only its length is used'
+
+    for node in fusion.inputs:
+        assert isinstance(node.op, Input)
+        yield from lengths(symbols(*[n for n in node.shape if not isinstance(as_atom(n), Symbol)]))
+        atoms = enumerate(map(as_atom, node.shape))
+        new = {k: atom for k, atom in atoms if isinstance(atom, Symbol) and atom not in known}
+        shape = tuple(None if k in new else extent for k, extent in enumerate(node.shape))
+        note = f"  # strides {node.op.strides}" * (node.op.strides != dense_strides(node.shape))
+        yield f"{name[node]} = f.input({shape}, {_dtype(node.dtype)}){note}"
+        for symbol, k in {symbol: k for k, symbol in new.items()}.items():
+            known.add(symbol)
+            yield f"{symbol} = {name[node]}.shape[{k}]"
+    strides = symbols(*[s for node in fusion.inputs if isinstance(node.op, Input) for s in node.op.strides])
+    shapes = symbols(*[extent for node in fusion.nodes for extent in node.shape])
+    yield from lengths(set(free_symbols(fusion)) - (strides - shapes))
 
 
 def _dtype(dtype: DType) -> str:
@@ -94,8 +113,7 @@ def _expression(node: Node, text: Mapping[Node, str]) -> str:
     args = [text[arg] for arg in node.args]
     match node.op:
         case Input():
-            shape = tuple(n if isinstance(n, int) else None for n in node.shape)
-            return f"f.input({shape}, {_dtype(node.dtype)})"
+            return text[node]
         case Constant() as constant:
             return f"f.constant({_number(constant.value(node.dtype), node.dtype)})"
         case SizeValue(size):

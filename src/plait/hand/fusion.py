@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import TracebackType
@@ -10,13 +11,15 @@ from typing import Any, Self, SupportsIndex
 from numpy.typing import DTypeLike
 
 from plait.base.dag import postorder
+from plait.base.dtypes import I64
 from plait.base.errors import ScheduleError, TraceError
-from plait.base.sizes import Symbol
+from plait.base.sizes import Size, Symbol
 from plait.base.source import user_line
 from plait.capture.spec import Spec
-from plait.graph.ir import Cast, Node, Reduce
+from plait.graph.ir import Cast, Node, Reduce, SizeValue
 from plait.graph.printer import format_graph
 from plait.trace import Trace, Traced, Tracer
+from plait.trace.number import Number, as_size
 
 Symbols = tuple[Symbol | None, ...]
 
@@ -36,12 +39,15 @@ class Definition:
 class _Recorder(Tracer):
     def __init__(self) -> None:
         super().__init__()
-        self.shown: set[Node] = set()
+        self.shown: dict[Node, weakref.ref[Traced]] = {}
 
     def recorded(self, result: Any) -> Any:
         for value in result if isinstance(result, tuple | list) else (result,):
             if isinstance(value, Traced):
-                self.shown.add(value.node)
+                node = value.node
+                if node in self.shown and self.shown[node]() is not value and value.memory is None:
+                    value.node = self.emit(Cast(), (node,), node.shape, node.dtype)  # a copy is a stage too
+                self.shown.setdefault(value.node, weakref.ref(value))
         return result
 
 
@@ -75,30 +81,43 @@ class Fusion:
         return repr(self) if self._definition is None else format_graph(self._definition.trace.graph)
 
     def input(self, shape: Iterable[SupportsIndex | None] | SupportsIndex, dtype: DTypeLike) -> Any:
-        """The next argument of the program. An extent of `None` is known only at run time."""
+        """The next argument of the program. An extent of `None` is known only at run time.
+
+        An extent may also come from the shapes of earlier values, and each call then checks it.
+        """
         self._require_open()
-        spec = Spec(shape, dtype)
+        given = list(shape) if isinstance(shape, Iterable) else [shape]
+        tied = {k: as_size(n) for k, n in enumerate(given) if _extent_of(n) is not None}
+        spec = Spec([None if k in tied else n for k, n in enumerate(given)], dtype)
         first = sum(symbol is not None for _, symbols in self._inputs for symbol in symbols)
         names = (Symbol(f"n{k}") for k in range(first, first + len(spec.shape)))
         symbols = tuple(next(names) if n is None else None for n in spec.shape)
         self._inputs.append((spec, symbols))
         extents = [symbol.size if symbol else n or 0 for symbol, n in zip(symbols, spec.shape, strict=True)]
-        return self._tracer.recorded(self._tracer.array(extents, spec.dtype))
+        for k, size in tied.items():
+            self._tracer.assume.equate(extents[k], size)
+        return self._tracer.recorded(self._tracer.array(self._tracer.assume.resolve_all(extents), spec.dtype))
 
     def constant(self, value: Any) -> Any:
         """A number or a copy of an array as a value of the fusion, so that operations on it are stages."""
         self._require_open()
-        return self._tracer.recorded(self._tracer.lift(value))
+        return self._tracer.recorded(self._lift(value))
 
     def output(self, *values: Any) -> None:
         """The next results of the program. Each is a new array, never a view."""
         self._require_open()
         tracer = self._tracer
-        for value in map(tracer.lift, values):
+        for value in map(self._lift, values):
             node = value.node
             if not node.args or any(node is output.node for output in self._outputs):
                 node = tracer.emit(Cast(), (node,), node.shape, node.dtype)
             self._outputs.append(Traced(tracer, node, value.element_strides))
+
+    def _lift(self, value: Any) -> Traced:
+        tracer = self._tracer
+        if _extent_of(value) is None:
+            return tracer.lift(value)
+        return Traced(tracer, tracer.emit(SizeValue(as_size(value)), (), (), I64), (), scalar=True)
 
     def _require_open(self) -> None:
         if not self._tracer.recording:
@@ -121,9 +140,22 @@ class Fusion:
         return Definition(trace, specs, symbols, nodes, heads, frozenset(inner))
 
 
+def _extent_of(value: object) -> Size | None:
+    return value.extent if type(value) is Number else None
+
+
+def size_in(fusion: Fusion, value: Any) -> Any:
+    """An extent from the shape of one of the fusion's values as its graph has it; anything else as it is."""
+    if (size := _extent_of(value)) is None:
+        return value
+    if value.tracer is not fusion._tracer:
+        raise ScheduleError(f"the extent {size} belongs to another fusion", user_line())
+    return fusion._tracer.assume.resolve(size)
+
+
 def definition_of(fusion: Fusion) -> Definition:
     if not isinstance(fusion, Fusion):
-        raise TypeError(f"a schedule is made from a plait.Fusion, not from a {type(fusion).__name__}")
+        raise TypeError(f"a schedule is made from a plait.Fusion, not from {type(fusion).__name__}")
     if fusion._definition is None:
         raise ScheduleError("the fusion is not finished", user_line(), "Schedule it after its `with` block.")
     if not fusion._outputs:

@@ -21,6 +21,7 @@ from plait.program import Program, check_arrays
 from plait.runtime.launch import runner
 from plait.schedule.schedule import Scheduler, Stage
 from plait.schedule.sorting import sort_stages
+from plait.trace import is_traced
 from plait.trace.dispatch import refuse
 
 _Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...] | None]
@@ -80,6 +81,8 @@ def _ready(value: Any, spec: Spec) -> Any:
         return value
     if type(value) in (bool, int, float) and np.result_type(spec.dtype, value) == spec.dtype:
         return np.asarray(value, spec.dtype)
+    if is_traced(value):
+        raise refuse("a scheduled program takes real arrays, not the values of a trace or a Fusion")
     value = np.asarray(value) if isinstance(value, np.generic) else value
     if found := arrays.obstacle(value) if arrays.is_array(value) else (f"a {type(value).__name__}", None):
         raise ShapeError(f"the program was compiled for {spec}, but got {found[0]}", user_line(), found[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from plait.auto.heuristics import auto_schedule
@@ -17,7 +18,7 @@ from plait.cpu.target import Target, host_target
 from plait.graph.ir import Graph, Input, Node
 from plait.graph.printer import op_name
 from plait.graph.rewrites import simplify, substitute_sizes
-from plait.hand.fusion import Fusion, definition_of
+from plait.hand.fusion import Fusion, definition_of, size_in
 from plait.hand.program import ScheduledProgram, bind_sizes
 from plait.program import Program
 from plait.schedule.printer import format_nests
@@ -35,6 +36,7 @@ class Schedule:
     def __init__(self, fusion: Fusion) -> None:
         self._definition = definition = definition_of(fusion)
         self._scheduler = Scheduler(definition.trace.graph)
+        self._scheduler.size_of = partial(size_in, fusion)
         self._became: dict[Node, Node] = {}
         for node in definition.trace.graph.nodes:
             if node in definition.inner:
@@ -50,7 +52,7 @@ class Schedule:
         definition = schedule._definition
         for arg in args:
             if not (type(arg) is Spec or arrays.is_array(arg)):
-                raise TypeError(f"Schedule.auto takes arrays or Specs, not a {type(arg).__name__}")
+                raise TypeError(f"Schedule.auto takes arrays or Specs, not {type(arg).__name__}")
         sizes = bind_sizes(definition, args) if args else {}
         simpler: dict[Node, Node] = {}
         fewer: dict[Node, Node] = {}
@@ -74,13 +76,14 @@ class Schedule:
             schedule._scheduler.replay(auto_schedule(typical, machine).steps)
         except ScheduleError:  # it rests on how these very sizes divide
             schedule._scheduler = auto_schedule(graph, machine)
+        schedule._scheduler.size_of = partial(size_in, fusion)
         return schedule
 
     def __getitem__(self, value: Any) -> Stage:
         """The stage of a value of the fusion."""
         node = self._definition.nodes.get(value.node) if isinstance(value, Traced) else None
         if node is None:
-            given = "one of another fusion" if isinstance(value, Traced) else f"a {type(value).__name__}"
+            given = "one of another fusion" if isinstance(value, Traced) else type(value).__name__
             raise ScheduleError(f"s[...] takes a value of the schedule's fusion, not {given}", user_line())
         for candidate in (self._definition.heads.get(node, node), node):
             if (candidate := self._became.get(candidate, candidate)) in self._scheduler.flow.nests:
