@@ -265,7 +265,7 @@ def test_sliding_windows_and_then_lengths_cost_a_handful_of_compiles(function, s
     for start, stop in [(i, i + 64) for i in range(100)] + [(0, n) for n in range(1, 101)]:
         result = fused(x[start:stop]) if sliced == "outside" else fused(x, start, stop)
         np.testing.assert_allclose(result, function(x[start:stop]), rtol=1e-6, strict=True)
-    assert 1 <= compiles() <= 8
+    assert 1 <= compiles() <= 6
 
 
 @pytest.mark.parametrize("pool", [1, 4])

@@ -82,6 +82,8 @@ def _own_cost(node: Node) -> int:
         return OPS[node.op.name].cost
     if isinstance(node.op, Reduce):
         return REDUCTIONS[node.op.name].cost
+    if isinstance(node.op, Concat):
+        return 6 * (len(node.args) - 1)  # a branch and its masks for each further piece
     return 1 if node.args or isinstance(node.op, Input) else 0
 
 

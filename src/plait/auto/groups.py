@@ -95,6 +95,19 @@ class Group:
             levels[node] = max((levels[s] + isinstance(s.op, Reduce) for s in sources), default=0)
         return levels
 
+    def without_short_links(self) -> Group:
+        """Short loops inside the vectors in memory are not shared: each pass takes them all at once."""
+        vector = None if self.vector or self.folds else vector_run(self.private[self.largest.node])
+        short = [
+            run for run in self.shared if vector and run.length <= SHORT and run.distance < vector.distance
+        ]
+        dropped = {id(link) for run in short for link in run.links}
+        return (
+            Group(self.members, tuple(link for link in self.links if id(link) not in dropped))
+            if short
+            else self
+        )
+
     def twin(self, space: Space) -> Space | None:
         """A member whose loops an unrelated anchor could follow."""
         extents = [factor.extent for factor in space.factors]

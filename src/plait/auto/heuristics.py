@@ -66,7 +66,7 @@ def auto_schedule(fusion: Graph, target: Target) -> Scheduler:
 
 def _group(fusion: Graph, *store_cost: int) -> Group:
     first, *rest = build_spaces(fusion, choose_anchors(fusion, *store_cost))[0].values()
-    return reduce(Group.adding, rest, Group.of(first))
+    return reduce(Group.adding, rest, Group.of(first)).without_short_links()
 
 
 def _row_bytes(group: Group, tiling: Tiling) -> int:

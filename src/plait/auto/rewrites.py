@@ -58,34 +58,34 @@ def _moments(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Node, tuple[Node
     """The values that Welford gives instead, each with its operand and the result that it is."""
     found: dict[Node, tuple[Node, Reduce]] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Reduce) and (deviation := _squared_deviation(node)):
-            (x, mean), axes = deviation.args, node.op.axes
+        if isinstance(node.op, Reduce) and node.op.name == "sum" and (pair := _deviations(node, node.op)):
+            (x, mean), axes = pair, node.op.axes
             columns = min(_typical(x.shape[max(axes) + 1 :], sizes), NARROW_TILE)
             if _typical(tuple(x.shape[k] for k in axes), sizes) * columns * x.dtype.itemsize > CACHE_BYTES:
                 found |= {mean: (x, Reduce("welford", axes, 0)), node: (x, Reduce("welford", axes, 1))}
     return found
 
 
-def _squared_deviation(total: Node) -> Node | None:
-    """`x - mean`, if `total` is the sum of its squares over the axes of that mean."""
+def _deviations(total: Node, op: Reduce) -> tuple[Node, Node] | None:
+    """`x` and its mean, if `total` sums the squares of `x - mean` over the axes of that mean."""
     square = total.args[0]
     if square.op not in (Map("square"), Map("multiply")) or len(set(square.args)) > 1:
         return None
     if (deviation := square.args[0]).op != Map("subtract") or deviation.dtype not in (F32, F64):
         return None
-    x, mean = deviation.args
+    x, centre = deviation.args
+    mean = centre.args[0] if isinstance(centre.op, Reshape) else centre
     if (quotient := _uncast(mean)).op != Map("divide"):
         return None
     summed, count = map(_uncast, quotient.args)
-    if not (isinstance(summed.op, Reduce) and summed.op.name == "sum" and summed.op == total.op):
+    if summed.op != op or summed.args != (x,) or mean.shape != summed.shape or x.shape != deviation.shape:
         return None
-    aligned = summed.args == (x,) and mean.shape == summed.shape and x.shape == deviation.shape
-    kept = len(mean.shape) == len(x.shape) or summed.op.axes == tuple(range(len(summed.op.axes)))
-    return (
-        deviation
-        if aligned and kept and _number(count) == product(x.shape[k] for k in summed.op.axes)
-        else None
-    )
+    aligned = (1,) * (len(x.shape) - len(centre.shape)) + centre.shape == _kept(x.shape, op)
+    return (x, mean) if aligned and _number(count) == product(x.shape[k] for k in op.axes) else None
+
+
+def _kept(shape: Shape, op: Reduce) -> Shape:
+    return tuple(1 if k in op.axes else n for k, n in enumerate(shape))
 
 
 def _uncast(node: Node) -> Node:
@@ -102,8 +102,7 @@ def _number(node: Node) -> Size | float | None:
 
 def _welford(node: Node, x: Node, op: Reduce) -> list[Node]:
     """Siblings stand together, so both come at the first use. `simplify` merges their repetitions."""
-    shape = tuple(1 if k in op.axes else n for k, n in enumerate(x.shape))
-    siblings = [Node(replace(op, result=k), (x,), shape, node.dtype, node.line) for k in (0, 1)]
+    siblings = [Node(replace(op, result=k), (x,), _kept(x.shape, op), node.dtype, node.line) for k in (0, 1)]
     return [*siblings, replace(node, op=Reshape(), args=(siblings[op.result],))]
 
 

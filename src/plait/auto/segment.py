@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
@@ -38,22 +38,27 @@ class _Kernel:
 
 
 def segment(graph: Graph) -> list[Segment]:
-    """The fusions in launch order. Empty arrays need no kernel."""
+    """The fusions in launch order. Empty arrays need no kernel, nor does what only they read."""
     spaces, orders = build_spaces(graph, choose_anchors(graph))
-    kernels = _gather(space for space in spaces.values() if 0 not in space.node.shape)
-    home = {node: kernel for kernel in kernels for node in kernel.group.members}
     escaping = {output.node for output in graph.outputs}
+
+    def sources(node: Node) -> list[Node]:
+        return [read.node for read in spaces[node].reads if read.node in spaces and 0 not in node.shape]
+
+    needed = set(postorder([output.node for output in graph.outputs], sources))
+    kernels = _gather([space for node, space in spaces.items() if node in needed and 0 not in node.shape])
+    home = {node: kernel for kernel in kernels for node in kernel.group.members}
     for node, kernel in home.items():
         escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not kernel)
     written = {node: k for k, node in enumerate(graph.nodes)}
     return [_extract(kernel, escaping, orders, written) for kernel in kernels]
 
 
-def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
+def _gather(spaces: Sequence[Space]) -> list[_Kernel]:
     """Each anchor joins a kernel that it reads from, or a recent one with like loops, or a new one."""
     kernels: dict[_Kernel, None] = {}
     home: dict[Node, _Kernel] = {}
-    turns = count()
+    turns, normalising = count(), _normalising(spaces)
     for space in spaces:
         sources = list(dict.fromkeys(home[read.node] for read in space.reads if read.node in home))
         latest = max((kernel.turn for kernel in sources), default=-1)
@@ -63,7 +68,9 @@ def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
             if kernel.needed and kernel.turn < latest:
                 continue
             grown = kernel.group.adding(space)
-            if objection := _objection(kernel.group, grown, space, kernel in sources):
+            if objection := _objection(
+                kernel.group, grown, space, kernel in sources, space.node in normalising
+            ):
                 reason = reason or objection
                 continue
             kernel.group = grown
@@ -82,7 +89,17 @@ def _gather(spaces: Iterable[Space]) -> list[_Kernel]:
     return list(kernels)
 
 
-def _objection(group: Group, grown: Group, space: Space, related: bool) -> str | None:
+def _normalising(spaces: Sequence[Space]) -> set[Node]:
+    """The reductions whose results are used in another pass over as many elements."""
+    later: dict[Node, int] = {}
+    for space in reversed(spaces):
+        size = space.size if isinstance(space.node.op, Reduce) else max(space.size, later.get(space.node, 0))
+        for read in space.reads:
+            later[read.node] = max(later.get(read.node, 0), size)
+    return {s.node for s in spaces if isinstance(s.node.op, Reduce) and later.get(s.node, 0) >= s.size}
+
+
+def _objection(group: Group, grown: Group, space: Space, related: bool, normalises: bool) -> str | None:
     """Why `space` is better off in another kernel than `group`, if it is."""
     if grown.cost > KERNEL_COST or len(grown.members) > _MAX_MEMBERS:
         return "one kernel for both would take too long to compile"
@@ -90,9 +107,8 @@ def _objection(group: Group, grown: Group, space: Space, related: bool) -> str |
         return None
     if not related and group.twin(space) is None:
         return "it neither reads an earlier kernel's results nor has its shape"
-    rows = Group.of(space).links
-    if isinstance(space.node.op, Reduce) and space.size > group.largest.size and len(grown.links) < len(rows):
-        return "every one of its rows needs the whole result of a smaller kernel"
+    if normalises and volume(grown.shared) < min(ENOUGH_TASKS, volume(Group.of(space).shared)):
+        return "each of its rows needs a whole earlier result, and can then be finished in the cache"
     if len(grown.links) == len(group.links):
         return None
     if (group.passes > 1 or group.folds) and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):

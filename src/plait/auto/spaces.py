@@ -21,6 +21,7 @@ from plait.base.sizes import (
     dot,
     exact_quotient,
     linear,
+    modulo,
     substitute,
     symbols,
 )
@@ -132,7 +133,7 @@ def _reads(node: Node, anchors: Mapping[Node, Cone]) -> list[Element]:
 def _along(node: Node, factor: Factor, point: Shape) -> Size:
     dims = result_dimensions(node.op, len(node.shape), len(domain(node)))
     index = point[dims.index(factor.dim)] // factor.step
-    return index if factor.step * factor.extent == domain(node)[factor.dim] else index % factor.extent
+    return index if factor.step * factor.extent == domain(node)[factor.dim] else modulo(index, factor.extent)
 
 
 class _Cuts:

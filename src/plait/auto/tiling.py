@@ -24,6 +24,7 @@ _STREAMED_BYTES = 24 << 20  # a kernel that moves more overruns the last-level c
 @dataclass(frozen=True, slots=True)
 class Tiling:
     native: int  # lanes in a register
+    narrowest: int  # lanes in a vector along a short loop
     widest: int  # lanes in a vector of several registers, whose chains of instructions overlap
     tile: int  # elements of the shared vector loop that the members finish together; 0 for one vector
     streams: int  # rows of a tile that are read at once, from places far apart; 0 for neighbouring rows
@@ -34,7 +35,7 @@ class Tiling:
     def lanes(self, run: Run) -> int:
         if self.transposed is not None:
             return self.native
-        return min(self.widest, max(self.native, _covering(run.length)))
+        return min(self.widest, max(self.narrowest, _covering(run.length)))
 
 
 def choose_tiling(group: Group, target: Target) -> Tiling:
@@ -46,8 +47,8 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
     widest = native * (1 if group.cost > _HEAVY else 2 if group.cost > _LIGHT or across_short_rows else 4)
     welford = any(isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].settles for node in group.members)
     if welford:  # its state fills the registers, so a vector is just a cache line
-        narrowest = min(node.dtype.itemsize for node in group.largest.cone if node.shape or node.args)
-        widest = max(native, _LINE // narrowest)
+        least = min(node.dtype.itemsize for node in group.largest.cone if node.shape or node.args)
+        widest = max(native, _LINE // least)
     tasks = volume(run for run in group.shared if run is not vector)
     tile = streams = 0
     if vector is not None:
@@ -64,8 +65,11 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
                 streams = (16 if welford else 8) // (1 if len(_large_arrays(group)) <= 2 else 2)
         tasks *= -(-vector.length // (tile or widest))
     transposed = _transposed(group)
-    unroll = size > SMALL // 8 and (group.cost <= _LIGHT or transposed is None)
-    return Tiling(native, widest, tile, streams, transposed, tasks >= ENOUGH_TASKS or size <= SMALL, unroll)
+    # Tiny arrays get one schedule whatever their lengths, so that one general kernel serves them all.
+    tiny = size <= SMALL // 8
+    unroll = not tiny and (group.cost <= _LIGHT or transposed is None)
+    outer = tasks >= ENOUGH_TASKS or size <= SMALL
+    return Tiling(native, widest if tiny else native, widest, tile, streams, transposed, outer, unroll)
 
 
 def _covering(length: int) -> int:

@@ -12,8 +12,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Literal, TypeAlias
 
+_PROOF_STEPS = 64
 _remember = lru_cache(maxsize=1 << 14)
 
 
@@ -116,16 +118,16 @@ class Poly:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return _divide(self, other)
+        return divide(self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _divide(other, self)
+        return divide(other, self)
 
     def __mod__(self, other: Size) -> Size:
-        return _modulo(self, other)
+        return modulo(self, other)
 
     def __rmod__(self, other: Size) -> Size:
-        return _modulo(other, self)
+        return modulo(other, self)
 
 
 Size: TypeAlias = int | Poly
@@ -215,7 +217,8 @@ def _within(a: Size, limit: Size) -> bool:
 
 
 @_remember
-def _divide(a: Size, divisor: Size) -> Size:
+def divide(a: Size, divisor: Size) -> Size:
+    """`a // divisor`, also for two ints and an empty extent."""
     quotient, rest = _take_multiples(a, divisor)
     if divisor == 0 or rest == 0 or _within(rest, divisor):
         return quotient
@@ -234,7 +237,7 @@ def _divide(a: Size, divisor: Size) -> Size:
 
 
 @_remember
-def _modulo(a: Size, divisor: Size) -> Size:
+def modulo(a: Size, divisor: Size) -> Size:
     rest = _take_multiples(a, divisor)[1]
     if divisor == 0 or rest == 0:
         return 0
@@ -393,18 +396,19 @@ def _atom_bounds(atom: Atom) -> tuple[float, float]:
 
 @_remember
 def at_most(a: Size, b: Size) -> bool:
-    """Whether `a <= b` can be proved from the facts of their symbols."""
-    slack = b - a
-    if bounds(slack)[0] >= 0:
-        return True
-    # Intervals forget that an index is below a symbolic extent: try with the index at its greatest.
-    for monomial, c in terms(slack).items():
-        for atom in monomial:
-            others = _from_terms({_without(monomial, (atom,)) or (): -c})
-            if bounds(others)[0] >= 0:
-                for ceiling in _ceilings(atom):
-                    if at_most(0, slack + others * (Poly({(atom,): 1}) - ceiling)):
-                        return True
+    """Whether `a <= b` can be proved from the facts of their symbols, with a bounded effort."""
+    slacks = [b - a]
+    for slack in islice(slacks, _PROOF_STEPS):
+        if bounds(slack)[0] >= 0:
+            return True
+        # Intervals forget that an index is below a symbolic extent: try with the index at its greatest.
+        for monomial, c in terms(slack).items():
+            for atom in monomial:
+                if ceilings := _ceilings(atom):
+                    others = _from_terms({_without(monomial, (atom,)) or (): -c})
+                    if bounds(others)[0] >= 0 and len(slacks) < _PROOF_STEPS:
+                        lowered = [slack + others * (Poly({(atom,): 1}) - ceiling) for ceiling in ceilings]
+                        slacks += [new for new in lowered if new not in slacks]
     return False
 
 

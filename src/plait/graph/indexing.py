@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from plait.base.dag import postorder
-from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, dot
+from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, divide, dot, modulo
 from plait.graph.ir import Broadcast, Concat, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
 from plait.graph.reductions import REDUCTIONS
 
@@ -101,6 +101,6 @@ def _reshaped(source: Shape, shape: Shape, index: Shape) -> Shape:
     flat = dot([0 if n == 1 else i for i, n in zip(index, shape, strict=True)], dense_strides(shape))
     first = next((k for k, n in enumerate(source) if n != 1), 0)
     return tuple(
-        0 if n == 1 else flat // stride if k == first else flat // stride % n
+        0 if n == 1 else divide(flat, stride) if k == first else modulo(divide(flat, stride), n)
         for k, (n, stride) in enumerate(zip(source, dense_strides(source), strict=True))
     )
