@@ -21,6 +21,7 @@ lint: .venv/has-dev
 # For part of the race: make bench RACE="softmax map --only plait,numpy"
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py $(RACE)
+	$(BIN)/python benchmarks/compute_with.py
 	$(BIN)/python benchmarks/scaling.py
 
 $(BIN)/pip:

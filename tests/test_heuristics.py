@@ -237,3 +237,12 @@ def test_empty_arrays_reshape_and_need_no_kernel(shape):
     assert not program.kernels
     for got, expected in zip(program(*arguments), function(*arguments), strict=True):
         assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(None,), (None, 3), (None, None), (None, None, 100)])
+def test_run_time_sizes_are_scheduled_as_large_ones(shape):
+    program = strict(softmax).compile(plait.Spec(shape, "float32"))
+    assert "block.x" in program.source("loops")
+    for extent in (1, 70):
+        (x,) = arrays([[n or extent for n in shape]])
+        assert_allclose(program(x), softmax(x.astype(np.float64)), rtol=1e-6)

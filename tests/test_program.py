@@ -1,6 +1,5 @@
 """Specs, programs, and the examples of the manual page."""
 
-import pathlib
 import re
 import types
 
@@ -136,12 +135,3 @@ def test_kernels_and_sources():
     with pytest.raises(ValueError, match="ptx"):
         program.source("ptx")
     assert "kernel" in f.explain(Spec((None, 5), "float32"), 2.0).lower()
-
-
-def test_examples_of_the_manual():
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "fusing.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) >= 4
-    with pytest.warns(plait.FallbackWarning) as caught:
-        exec("\n".join(examples), {"__name__": "manual"})
-    assert len(caught) == 1

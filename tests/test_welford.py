@@ -94,3 +94,15 @@ def test_in_a_fused_function():
         got = plait.fuse(lambda x, axis: plait.welford(x, axis), strict=True)(data, axis)
         for ours, theirs in zip(got, plait.welford(data, axis), strict=True):
             assert_allclose(ours, theirs, rtol=1e-6, strict=True)
+
+
+def test_chains_of_chains_do_not_compound_an_outlier():
+    data = np.random.default_rng(0).standard_normal(20_011).astype(np.float32)
+    data[0] = 1e6
+    with plait.Fusion() as f:
+        _, m2, _ = plait.welford(f.input(data.shape, "float32"), 0)
+        f.output(m2)
+    s = plait.Schedule(f)
+    s[m2].split(0, 32).split(0, 32).rfactor([2])
+    s[m2].rfactor([1])
+    np.testing.assert_allclose(s.compile()(data), data.var(dtype=np.float64) * data.size, rtol=1e-5)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from plait.auto.anchors import elements
 from plait.auto.groups import Run
@@ -63,10 +65,9 @@ class Axes:
             self.stage.parallelize(self.number(origin), kind)
 
     def share(self, origins: Sequence[Origin]) -> None:
-        """Give the threads as many of these loops as make plenty of tasks."""
-        needed = next(
-            (k for k in range(1, len(origins)) if self.volume(origins[:k]) >= 8 * ENOUGH_TASKS), len(origins)
-        )
+        """Give the threads as many of these loops as are sure to make plenty of tasks."""
+        tasks = accumulate((o.extent if isinstance(o.extent, int) else 1 for o in origins), operator.mul)
+        needed = next((k for k, count in enumerate(tasks, 1) if count >= 8 * ENOUGH_TASKS), len(origins))
         if (extra := needed - len(_BLOCK_KINDS)) > 0:
             origins, needed = [self.merge(origins[: extra + 1]), *origins[extra + 1 :]], len(_BLOCK_KINDS)
         self.mark(origins[:needed], _BLOCK_KINDS)

@@ -35,7 +35,7 @@ _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 def auto_schedule(fusion: Graph, target: Target) -> Scheduler:
     group = _group(fusion)
     tiling = choose_tiling(group, target)
-    rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES // 2
+    rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
     if group.passes > 1 and rows_fit:
         buffered = _group(fusion, _ROW_BUFFER_COST)
         if len(buffered.links) == len(group.links):

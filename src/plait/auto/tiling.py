@@ -8,6 +8,7 @@ from plait.auto.anchors import SMALL, elements
 from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
+from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Node, Output, Reduce
 from plait.graph.reductions import REDUCTIONS
 
@@ -39,16 +40,18 @@ class Tiling:
 
 
 def choose_tiling(group: Group, target: Target) -> Tiling:
-    itemsize = max(node.dtype.itemsize for member in group.members.values() for node in member.cone)
-    native = min(target.vector_bytes // itemsize, 32)
     size, vector = group.largest.size, group.vector
+    # What is computed once for a row, such as the float64 division of a mean, does not narrow the vectors.
+    parts = {node for member in group.members.values() for node in member.cone}
+    widths = [n.dtype.itemsize for n in parts if n is group.largest.node or 2 * elements(domain(n)) >= size]
+    itemsize = max(widths)
+    native = min(target.vector_bytes // itemsize, 32)
     own = volume(group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
     widest = native * (1 if group.cost > _HEAVY else 2 if group.cost > _LIGHT or across_short_rows else 4)
     welford = any(isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].settles for node in group.members)
     if welford:  # its state fills the registers, so a vector is just a cache line
-        least = min(node.dtype.itemsize for node in group.largest.cone if node.shape or node.args)
-        widest = max(native, _LINE // least)
+        widest = max(native, _LINE // min(widths))
     tasks = volume(run for run in group.shared if run is not vector)
     tile = streams = 0
     if vector is not None:

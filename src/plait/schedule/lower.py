@@ -122,7 +122,7 @@ class _Lowering:
         if isinstance(nest.op, Reduce):
             source = nest.args[0]
             dtype = self.folds[source].neutral[0].dtype if self.flow[source].partial else source.dtype
-            self.folds[node] = REDUCTIONS[nest.op.name].fold(dtype, _is_long(nest))
+            self.folds[node] = REDUCTIONS[nest.op.name].fold(dtype, _is_long(nest, self.flow[source].partial))
             state = [part.dtype for part in self.folds[node].neutral]
             leads = self.flow.leader(node) is node  # its siblings have no state of their own
             self.accumulators[node] = buffers(f"{nest.name}_acc", state * leads, nest.first_reduced)
@@ -296,15 +296,19 @@ def _offset(nest: Nest, position: int, place: Shape | None = None) -> Size:
     return dot(indices, dense_strides(tuple(nest.axes[k].extent for k in kept)))
 
 
-def _is_long(nest: Nest) -> bool:
+def _is_long(nest: Nest, of_partials: bool) -> bool:
     """Whether a reduction's chain may be long.
 
     This goes by how the axes were made and not by their extents, so that a kernel for constant sizes
     and one for run-time sizes give the same bits.
     """
+    assert isinstance(nest.op, Reduce)
+    compounds = REDUCTIONS[nest.op.name].settles  # its error grows with all elements, even in a tree
+    if compounds and of_partials:
+        return True
     chain: Size = 1
     for axis in nest.axes:
-        if axis.reduced and axis.kind != "vector":
+        if axis.reduced and (compounds or axis.kind != "vector"):
             if not (isinstance(axis.origin, Part) and axis.origin.is_fixed):
                 return True
             chain *= axis.extent
