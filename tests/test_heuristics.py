@@ -246,3 +246,14 @@ def test_run_time_sizes_are_scheduled_as_large_ones(shape):
     for extent in (1, 70):
         (x,) = arrays([[n or extent for n in shape]])
         assert_allclose(program(x), softmax(x.astype(np.float64)), rtol=1e-6)
+
+
+def test_a_welford_across_rows_rides_along_with_a_row_kernel():
+    def function(x):
+        return softmax(x, (1, 2)), *plait.welford(x, (0, 2))[:2]
+
+    (x,) = arrays([(100, 20, 400)])
+    program = strict(function).compile(x)
+    assert program.source("loops").count(" in block.") == 1
+    for got, wanted in zip(program(x), function(x.astype(np.float64)), strict=True):
+        assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())

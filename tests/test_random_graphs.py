@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
-from random_graphs import assert_same_bits, random_program
+from random_graphs import array, assert_same_bits, random_program
 
 import plait
 from plait import compiler
@@ -76,5 +76,63 @@ def test_a_program_for_run_time_sizes_gives_the_bits_of_numpy():
         for values in (arguments, *program.variations()):
             values = [np.array(x, order="C") for x in values]
             assert_same_bits(compiled(*values), function(*values))
+
+    check()
+
+
+def normalise(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1)
+
+
+def softmax(x, axis):
+    e = np.exp(x - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+SMOOTH = [
+    lambda x, y, axis: normalise(x, axis),
+    lambda x, y, axis: softmax(x, axis) + y,
+    lambda x, y, axis: np.tanh(x + y) * np.exp(-x * x) + np.sin(y),
+    lambda x, y, axis: y - (x * y).mean(axis, keepdims=True),
+    lambda x, y, axis: x / np.sqrt(np.square(x).mean(axis, keepdims=True) + 1),
+    lambda x, y, axis: normalise(x.reshape(x.shape[0], -1), 1).reshape(x.shape),
+]
+
+
+def check_normalisations(rng):
+    """Large enough for threads, Welford and sums across rows, which small whole numbers do not reach."""
+    shape = [rng.choice([2, 3, 7, 16, 40, 130, 600, 3000]) for _ in range(rng.randint(1, 4))]
+    while np.prod(shape) > 600_000:
+        shape[shape.index(max(shape))] //= 3
+    rank = len(shape)
+
+    def axes():
+        return tuple(k for k in range(rank) if rng.random() < 0.5) or (rng.randrange(rank),)
+
+    steps = tuple((rng.choice(SMOOTH), axes()) for _ in range(rng.randint(1, 3)))
+    extras = tuple(
+        (rng.choice([np.mean, np.var, np.max]), rng.randrange(4), axes()) for _ in range(rng.randrange(3))
+    )
+
+    def function(x, y):
+        values = [x]
+        for step, axis in steps:
+            values.append(step(values[-1], y, axis))
+        return values[-1], *[reduce(values[k % len(values)], axis) for reduce, k, axis in extras]
+
+    order = rng.sample(range(rank), rank) if rng.random() < 0.3 else range(rank)
+    x, y = (array(k, shape, np.dtype("f4"), (order, [1] * rank, True)) for k in (1, 2))
+    y = y[0] if rng.random() < 0.5 else y
+    expected = function(x.astype(np.float64), np.asarray(y, np.float64))
+    for got, wanted in zip(plait.fuse(function, strict=True)(x, y), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * max(1, np.abs(expected[0]).max()))
+
+
+def test_random_normalisations_agree_with_float64():
+    @seed(4)
+    @settings(THOROUGH, max_examples=EXAMPLES // 2)
+    @given(RANDOMS)
+    def check(rng):
+        check_normalisations(rng)
 
     check()

@@ -25,7 +25,8 @@ class Axes:
         return [axis.origin for axis in self.stage.axes].index(origin)
 
     def reduced(self, origin: Origin) -> bool:
-        return self.stage.axes[self.number(origin)].reduced
+        """Whether the stage reduces it itself, rather than not at all or through an `rfactor`."""
+        return any(axis.reduced and axis.origin == origin for axis in self.stage.axes)
 
     def volume(self, origins: Sequence[Origin]) -> int:
         return elements(tuple(origin.extent for origin in origins))
