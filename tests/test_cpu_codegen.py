@@ -93,7 +93,7 @@ def test_names_and_nodes_are_reused_in_other_scopes():
 
     def fill(start, value):
         loop = For(i, 2, "serial", (put(start + i.size, shared),))
-        return Allocate(scratch, (put(0, const(value, I64), scratch), loop))
+        return Allocate((scratch,), (put(0, const(value, I64), scratch), loop))
 
     body = [If(holds(N.size), (fill(0, 10),), (fill(0, 20),)), fill(2, 30)]
     body += [Let(var, index(1)), put(4, following), Let(var, index(7)), put(5, following)]
@@ -139,7 +139,7 @@ def test_a_block_loop_sees_all_that_is_bound_around_it():
         Let(flag, index(i.size) > 0),
         Let(flags, at < 2),
         Let(numbers, at * 100),
-        Allocate(shared, (Store(shared, at, index(10 * i.size)), If(holds(N.size), (launch,)))),
+        Allocate((shared,), (Store(shared, at, index(10 * i.size)), If(holds(N.size), (launch,)))),
     )
     result, _ = run([For(i, 2, "serial", step)], 16, 0)
     assert result == [0, 0, 0, 0, 1, 1, 1, 1, 0, 100, 10, 10, 1, 101, 11, 11]
@@ -159,7 +159,9 @@ def test_each_worker_has_its_own_workspace():
         For(j, N.size, "serial", (put(i.size, get(i.size) + get(j.size, row)),)),
     )
     fill = For(j, N.size, "serial", (put(j.size, index(j.size), shared),))
-    result, compiled = run([Allocate(shared, (fill, For(i, 6, "block.x", (Allocate(row, work),))))], 6, 1001)
+    result, compiled = run(
+        [Allocate((shared,), (fill, For(i, 6, "block.x", (Allocate((row,), work),))))], 6, 1001
+    )
     assert result == [500500 * row for row in range(6)]
     alone, each = (
         compiled.workspace_bytes([1001], 0),
@@ -172,7 +174,7 @@ def test_the_stack_holds_small_buffers_only_and_not_too_many():
     def workspace(*sizes):
         body = (put(0, const(1, I64)),)
         for size in sizes:
-            body = (Allocate(Buffer("scratch", I64, "local", size), body),)
+            body = (Allocate((Buffer("scratch", I64, "local", size),), body),)
         return run(body, 1)[1].workspace_bytes()
 
     assert workspace(16, 1024) == 0
@@ -253,7 +255,7 @@ def dot_kernel(lanes):
         For(i, N.size, "serial", (step,)),
         Store(out, at, load(total, at)),
     )
-    return Kernel((x, scale, out), (N,), (Allocate(total, body),))
+    return Kernel((x, scale, out), (N,), (Allocate((total,), body),))
 
 
 @pytest.mark.parametrize(

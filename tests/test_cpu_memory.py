@@ -108,7 +108,7 @@ def test_masked_store_to_an_accumulator_keeps_the_other_lanes():
         Store(out, at, load(total, at) + load(total, at, ~mask)),
     )
     result = np.empty(16, F32)
-    run_kernel(Kernel((out,), (COUNT,), (Allocate(total, body),)), result, sizes=[5])
+    run_kernel(Kernel((out,), (COUNT,), (Allocate((total,), body),)), result, sizes=[5])
     assert result.tolist() == [3] * 5 + [2] * 11
 
 

@@ -37,7 +37,7 @@ def test_a_kernel_prints_as_nested_loops():
         ([Store(Y, index(0), const(1, F64))], "float64 is stored into y"),
         ([Store(Y, index(0), load(X, index(0, 1, 4)))], "wrong number of lanes"),
         ([Store(Y, index(0), Var(F32, 1, (), "v"))], "v is used outside its block"),
-        ([Allocate(SCRATCH, ()), Store(SCRATCH, index(0), ONE)], "t is used outside its allocation"),
+        ([Allocate((SCRATCH,), ()), Store(SCRATCH, index(0), ONE)], "t is used outside its allocation"),
         ([For(ROW, 8, "serial", (For(ROW, 8, "serial", ()),))], "bound twice"),
         ([If(load(X, index(0, 1, 4)) > 0, ())], "not one bool"),
         ([Store(Y, index(0), (const(1, F16) + 1).cast(F32))], "add of"),

@@ -1,6 +1,15 @@
 """Plait runs NumPy functions as fused, vectorised, threaded native code."""
 
-from plait.base.errors import FallbackWarning, PlaitError, ScheduleError, ShapeError, TraceError
+from plait.base.errors import (
+    DeviceError,
+    FallbackWarning,
+    LaunchError,
+    PlaitError,
+    RaceError,
+    ScheduleError,
+    ShapeError,
+    TraceError,
+)
 from plait.capture.spec import Spec
 from plait.fuse import fuse
 from plait.hand.fusion import Fusion
@@ -13,10 +22,13 @@ from plait.schedule.schedule import Stage
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeviceError",
     "FallbackWarning",
     "Fusion",
+    "LaunchError",
     "PlaitError",
     "Program",
+    "RaceError",
     "Schedule",
     "ScheduleError",
     "ShapeError",

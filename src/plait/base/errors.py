@@ -29,5 +29,17 @@ class ScheduleError(PlaitError):
     """A scheduling call would change what a fusion computes."""
 
 
+class RaceError(PlaitError):
+    """A result would depend on when asynchronous work finishes, or on the order of a grid's programs."""
+
+
+class LaunchError(PlaitError):
+    """A stream is used in a way that could hang, or could change a value that a launch owns."""
+
+
+class DeviceError(PlaitError):
+    """A device is unknown or has failed, or tensors that must share one do not."""
+
+
 class FallbackWarning(UserWarning):
     """A fused function could not be traced, and runs as plain NumPy."""

@@ -366,6 +366,21 @@ class Builder:
             self._label(f"{name}.end"),
         ]
 
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. What it yields leaves the loop, at that point, unless a condition holds."""
+        name = self._fresh("while")
+        # As a branch, not a loop: what traps must stay behind the test.
+        self._scopes.append(_Scope("branch", [f"br label %{name}", self._label(name)]))
+
+        def go_on_if(condition: Value) -> None:
+            test = f"br {condition}, label %{name}.body, label %{name}.end"
+            self._scopes[-1].lines += [test, self._label(f"{name}.body")]
+
+        yield go_on_if
+        body = self._close()
+        self._scopes[-1].lines += [*body, f"br label %{name}", self._label(f"{name}.end")]
+
     # Lane by lane, for what the target has no vector instruction. A loop compiles much faster than its
     # unrolled form.
 

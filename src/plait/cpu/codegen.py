@@ -15,19 +15,37 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from plait.base.dtypes import U8
-from plait.base.sizes import Size, Symbol, maximum, product, substitute, symbols
+from plait.base.sizes import Size, Symbol, bounds, maximum, product, substitute, symbols
+from plait.cpu.atomics import atomic_add
 from plait.cpu.builder import BYTES, Builder, Module, Value, integer
 from plait.cpu.expressions import Evaluator, Name
 from plait.cpu.storage import Storage, is_block_loop, plan_storage
 from plait.cpu.target import Target
 from plait.loops.expr import Buffer
-from plait.loops.ir import Allocate, Block, For, If, Kernel, Let, Statement, Store, walk
+from plait.loops.ir import (
+    Allocate,
+    AtomicAdd,
+    Bind,
+    Block,
+    For,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Redirect,
+    Statement,
+    Store,
+    While,
+    walk,
+    written,
+)
 
 EXPORTS = ("kernel", "workspace_bytes")
 
 _WORKSPACE = Buffer("workspace", U8, "global")
 _WORKER = Symbol("<worker>")
 _CONTEXT_SLOT = 8
+_UNKNOWN_TRIPS = 64
 
 
 def emit(kernel: Kernel, target: Target) -> str:
@@ -82,7 +100,8 @@ class _Statements:
 
     def block(self, block: Block) -> Size:
         with self.values.scope():
-            return sum([self.statement(statement) for statement in block])
+            cost: Size = sum([self.statement(statement) for statement in block])
+        return substitute(cost, {s.symbol: _guess(s.symbol) for s in block if isinstance(s, Bind)})
 
     def statement(self, statement: Statement) -> Size:
         before = self.b.work
@@ -91,11 +110,29 @@ class _Statements:
                 self.values.bind(var, self.values.value(value))
             case Store(buffer, index, value, mask):
                 self.values.store(buffer, index, value, mask)
-            case Allocate(buffer, body):
+            case Bind(symbol, value):
+                self.values.bind(symbol, self.values.value(value))
+            case Redirect(buffer, condition, source, offset, otherwise):
+                self.values.redirect(buffer, condition, source, offset, otherwise)
+            case AtomicAdd(buffer, index, value):
+                atomic_add(self.b, self.values.address(buffer, index), self.values.value(value), buffer.dtype)
                 self.values.overwrite(buffer)
+            case Prefetch(buffer, index, write, level):
+                hints = [integer(hint, "i32") for hint in (int(write), 4 - level, 1)]
+                self.b.effect(
+                    self.b.declared("void", "prefetch.p0", self.values.address(buffer, index), *hints)
+                )
+            case Allocate(buffers, body):
                 with self.values.scope():
-                    self.values.bind(buffer, self.allocate(buffer))
+                    for buffer in buffers:
+                        self.values.overwrite(buffer)
+                        self.values.bind(buffer, self.allocate(buffer))
                     return self.block(body)
+            case While(condition, body):
+                self.forget_writes(body)
+                with self.b.repeat() as go_on_if, self.values.scope():
+                    go_on_if(self.values.value(condition))
+                    return self.block(body) * _UNKNOWN_TRIPS
             case If(condition, body, otherwise):
                 costs: list[Size] = []
                 self.b.branch(
@@ -105,15 +142,18 @@ class _Statements:
                 )
                 return maximum(*costs)
             case For():
-                # What an earlier iteration stores makes stale what was read before the loop.
-                for inner in walk(statement.body):
-                    if isinstance(inner, Store):
-                        self.values.overwrite(inner.buffer)
+                self.forget_writes(statement.body)
                 parallel = is_block_loop(statement) and not self.in_task
                 return self.launch(statement) if parallel else self.serial(statement)
             case _:
                 raise TypeError(f"no code for {type(statement).__name__}")
         return self.b.work - before
+
+    def forget_writes(self, body: Block) -> None:
+        """What an earlier iteration stores makes stale what was read before the loop."""
+        for inner in walk(body):
+            for buffer in (inner.source, inner.otherwise) if isinstance(inner, Redirect) else written(inner):
+                self.values.overwrite(buffer)
 
     def allocate(self, buffer: Buffer) -> Value:
         storage, key = self.storage, (buffer, self.in_task)
@@ -184,6 +224,11 @@ class _Statements:
                 b.store(b.select(wraps, integer(0), following), digit)
                 carry = b.convert("zext", wraps, "i64")
         return substitute(cost, {loop.var: 0 for loop in nest}) + 1
+
+
+def _guess(symbol: Symbol) -> int:
+    """A value for the estimate of a cost, which is needed before the symbol is bound."""
+    return int(min(bounds(symbol.size)[1], _UNKNOWN_TRIPS))
 
 
 def _collapsible(loop: For) -> list[For]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from plait.base.dag import postorder
-from plait.base.dtypes import BOOL, U8
+from plait.base.dtypes import BOOL, I64, U8
 from plait.base.sizes import Size, Symbol, terms
 from plait.cpu.arithmetic import primitive
 from plait.cpu.builder import ELEMENTS, Builder, Value, constant, integer, zeros
@@ -61,6 +61,8 @@ class Evaluator:
         self._recent: list[Expr] = []
         self._readers: defaultdict[Buffer, list[Expr]] = defaultdict(list)
         self._versions: Counter[Buffer] = Counter()
+        self._redirected: set[Buffer] = set()
+        self._overlaps: defaultdict[Buffer, set[Buffer]] = defaultdict(set)
         self._used_lanes: dict[Expr, Value] = {}  # of the cold calls in a side that is being written
 
     def find(self, name: Name) -> Value:
@@ -86,9 +88,25 @@ class Evaluator:
 
     def overwrite(self, buffer: Buffer) -> None:
         """Forgets all that was read from `buffer`."""
-        self._versions[buffer] += 1
-        for expr in self._readers.pop(buffer, ()):
-            self._known.pop(expr, None)
+        for each in (buffer, *self._overlaps.get(buffer, ())):
+            self._versions[each] += 1
+            for expr in self._readers.pop(each, ()):
+                self._known.pop(expr, None)
+
+    def redirect(self, buffer: Buffer, condition: Expr, source: Buffer, offset: Size, other: Buffer) -> None:
+        self._redirected.add(buffer)
+        for under in (source, other):
+            if under.memory != "input":
+                for each in (under, *self._overlaps[under]):
+                    self._overlaps[each].add(buffer)
+                    self._overlaps[buffer].add(each)
+        self.overwrite(buffer)
+        there = self.address(source, Index(I64, 1, (), offset))
+        self.bind(buffer, self.b.select(self.value(condition), there, self.find(other)))
+
+    def address(self, buffer: Buffer, at: Expr) -> Value:
+        """The place of one element."""
+        return self._access(buffer, at, None, 1).pointer
 
     def value(self, root: Expr) -> Value:
         if root not in self._known:
@@ -203,7 +221,7 @@ class Evaluator:
         elif mask is not None:
             active = self.value(mask)
         version = None if buffer.memory == "input" else self._versions[buffer]
-        alias = b.module.alias_class(buffer)
+        alias = "" if buffer in self._redirected else b.module.alias_class(buffer)
         return Access(pointer, element, lanes, step, active, alias, version, buffer.streamed)
 
     def _load(self, expr: Load) -> Value:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
 from plait.loops.expr import Buffer
-from plait.loops.ir import Allocate, Block, For, If, Statement, is_block, walk
+from plait.loops.ir import Allocate, Block, For, If, Nested, Statement, is_block, walk
 
 _LINE = 64
 _STACK_BUFFER_BYTES = 16 << 10
@@ -38,13 +38,13 @@ def is_block_loop(statement: Statement) -> bool:
 
 def plan_storage(body: Block) -> Storage:
     sizes: dict[Scratch, Size] = {}
-    seen_by_workers = set()
+    seen_by_workers: set[Scratch] = set()
     for allocate, inside in _allocations(body, False):
-        buffer = allocate.buffer
-        assert buffer.size is not None
-        sizes[buffer, inside] = maximum(buffer.size, 0) * buffer.dtype.itemsize
+        for buffer in allocate.buffers:
+            assert buffer.size is not None
+            sizes[buffer, inside] = maximum(buffer.size, 0) * buffer.dtype.itemsize
         if not inside and any(map(is_block_loop, walk(allocate.body))):
-            seen_by_workers.add((buffer, inside))
+            seen_by_workers.update((buffer, inside) for buffer in allocate.buffers)
 
     stack: dict[Scratch, int] = {}
     fixed = {key: size for key, size in sizes.items() if isinstance(size, int) and key not in seen_by_workers}
@@ -67,7 +67,7 @@ def _allocations(block: Block, inside: bool) -> Iterator[tuple[Allocate, bool]]:
     for statement in block:
         if isinstance(statement, Allocate):
             yield statement, inside
-        if isinstance(statement, For | If | Allocate):
+        if isinstance(statement, Nested):
             yield from _allocations(statement.body, inside or is_block_loop(statement))
         if isinstance(statement, If):
             yield from _allocations(statement.otherwise, inside)

@@ -16,7 +16,7 @@ import numpy as np
 
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, FLOATS, I64, DType
-from plait.base.sizes import Size, at_most
+from plait.base.sizes import Shape, Size, at_most
 
 Number: TypeAlias = bool | int | float
 Memory: TypeAlias = Literal["input", "output", "global", "shared", "local"]
@@ -71,6 +71,7 @@ class Buffer:
     size: Size | None = None  # in elements; None for inputs and outputs
     padded: bool = False
     streamed: bool = False
+    layout: tuple[Shape, Shape] | None = None  # the shape and strides by which messages name an element
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

@@ -2,12 +2,16 @@
 
 kernel := Kernel(buffers, sizes, block)
 block  := statement*
-statement := For(var, stop, kind, block) | If(condition, block, block) | Allocate(buffer, block)
-           | Let(var, value) | Store(buffer, index, value, mask)
+statement := For(var, stop, kind, block, pipeline) | While(condition, block) | If(condition, block, block)
+           | Allocate(buffers, block) | Let(var, value) | Bind(symbol, value) | Redirect(buffer, ...)
+           | Store(buffer, index, value, mask) | AtomicAdd(buffer, index, value) | Prefetch(buffer, index)
            | Accumulate(fold, buffers, index, values, mask)
+           | Copy(window, window) | Dot(window, window, window)
+           | Staged(stage, order, block) | Issue(queue, block) | Commit(queue) | Wait(queue, in_flight)
 
-Lowering gives one-lane code whose meaning is its serial execution. After the passes there is no
-`Accumulate`, and every loop is "serial" or a block loop.
+Lowering gives code whose meaning is its serial execution. After the passes there is no `Accumulate`, and
+every loop is "serial" or a block loop. Pipelining removes `Staged` and `For.pipeline`. Each back end then
+spells the rest of the last two rows in the statements above them.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from plait.base.sizes import Size, Symbol
+from plait.base.sizes import Shape, Size, Symbol, at_most, dot
 from plait.base.source import Line
 from plait.loops.expr import Buffer, Expr, Var
 
@@ -25,6 +29,50 @@ Kind: TypeAlias = Literal[
     "block.x", "block.y", "block.z", "thread.x", "thread.y", "thread.z",
 ]  # fmt: skip
 State: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """A buffer seen with axes. Element `i` is at `offset + i · strides`, and exists if within `shape`."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A tile that covers the last axes of an array, from `starts`. It may reach beyond any edge."""
+
+    array: Array
+    starts: Shape  # one for each axis of the array
+    shape: tuple[int, ...]
+
+    @property
+    def offset(self) -> Size:
+        """Where its first element is, or would be."""
+        return self.array.offset + dot(self.starts, self.array.strides)
+
+    @property
+    def strides(self) -> Shape:
+        return self.array.strides[len(self.starts) - len(self.shape) :]
+
+    @property
+    def margins(self) -> list[Size]:
+        """All of it is within the array if none of these is negative. Those that never are, are left out."""
+        extents = (1,) * (len(self.starts) - len(self.shape)) + self.shape
+        axes = zip(self.starts, extents, self.array.shape, strict=True)
+        sides = [side for start, extent, limit in axes for side in (start, limit - start - extent)]
+        return [side for side in dict.fromkeys(sides) if not at_most(0, side)]
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    """Asks for a loop to be pipelined: with `versions` of what it loads, or as its `Staged` parts say."""
+
+    versions: int = 1
+    async_stages: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +87,16 @@ class For:
     kind: Kind
     body: Block
     line: Line | None = None
+    pipeline: Pipeline | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    """`condition` is evaluated before every iteration."""
+
+    condition: Expr
+    body: Block
+    line: Line | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +109,12 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Allocate:
-    """Uninitialised memory that lives through `body`. Each iteration of a loop around it has its own."""
+    """Uninitialised memory that lives through `body`. Each iteration of a loop around it has its own.
 
-    buffer: Buffer
+    With no buffers, it only makes one statement of several.
+    """
+
+    buffers: tuple[Buffer, ...]
     body: Block
     line: Line | None = None
 
@@ -68,6 +129,30 @@ class Let:
 
 
 @dataclass(frozen=True, slots=True)
+class Bind:
+    """Gives a symbol the value of a one-lane int64, for the rest of the block. The symbol's facts hold."""
+
+    symbol: Symbol
+    value: Expr
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    """For the rest of the block, `buffer` is a name for other memory, so that a tile need not be copied.
+
+    That is `source` from `offset` on if `condition` holds now, and `otherwise` if not.
+    """
+
+    buffer: Buffer
+    condition: Expr
+    source: Buffer
+    offset: Size
+    otherwise: Buffer
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Store:
     """Has the lanes of `index`. A lane that is masked off touches no memory."""
 
@@ -75,6 +160,27 @@ class Store:
     index: Expr
     value: Expr
     mask: Expr | None = None
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AtomicAdd:
+    """Adds to one element, as NumPy adds in its dtype, while other programs may do the same."""
+
+    buffer: Buffer
+    index: Expr
+    value: Expr
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """A hint to fetch one element's cache line. The index may lie anywhere."""
+
+    buffer: Buffer
+    index: Expr
+    write: bool = False
+    level: int = 1  # the nearest cache that should get it
     line: Line | None = None
 
 
@@ -103,7 +209,92 @@ class Accumulate:
     line: Line | None = None
 
 
-Statement: TypeAlias = For | If | Allocate | Let | Store | Accumulate
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A tile from one window to another of its shape and dtype, which does not overlap it.
+
+    What is beyond the target's edges is dropped. What is beyond the source's edges, or is false in `mask`,
+    becomes the one-lane `fill`, or without one is dropped too. `mask` lies within its array.
+    """
+
+    source: Window
+    target: Window
+    fill: Expr | None = None
+    mask: Window | None = None
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Dot:
+    """`c += a @ b` on 2-D windows, or `c = a @ b` unless it `accumulates`. `c` overlaps neither factor.
+
+    Beyond their edges `a` and `b` are zero; `c` is within its array, and has a last stride of 1. The factors
+    are cast to `c`'s dtype, and summed in any order. Only the first `rows` and `columns` of `c` are ever
+    used, if these are given: the others may become anything.
+    """
+
+    a: Window
+    b: Window
+    c: Window
+    accumulates: bool
+    rows: Size | None = None
+    columns: Size | None = None
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Staged:
+    """A statement of a pipelined loop. Three numbers are for an inner pipeline's three parts."""
+
+    stage: tuple[int, ...]
+    order: tuple[int, ...] | None  # None: as written
+    body: Block
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Issue:
+    """One asynchronous operation: `body` runs, in order, at any time until a wait covers it.
+
+    Two of them have no order, even on one queue. It sees the symbols, variables and allocations of its place
+    in the program, and keeps them alive.
+    """
+
+    queue: int
+    body: Block
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """Makes a group of the queue's uncommitted operations.
+
+    Hardware with barriers instead of counters needs the `slots` that it fills, each a ring and a version,
+    and its size in `bytes`.
+    """
+
+    queue: int
+    group: str = ""
+    slots: tuple[tuple[Buffer, Size], ...] = ()
+    bytes: Size = 0
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Blocks the main thread, or the queue `engine`, until at most `in_flight` groups are unfinished."""
+
+    queue: int
+    in_flight: int
+    engine: int | None = None
+    needs: str = ""  # the `group` of the newest commit that it is there for, if that is known
+    line: Line | None = None
+
+
+Nested: TypeAlias = For | While | If | Allocate | Staged | Issue
+Statement: TypeAlias = (
+    Nested | Let | Bind | Redirect | Store | AtomicAdd | Prefetch | Accumulate | Copy | Dot | Commit | Wait
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -120,7 +311,7 @@ def walk(block: Block) -> Iterator[Statement]:
     """Every statement, outer ones first."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | Allocate):
+        if isinstance(statement, Nested):
             yield from walk(statement.body)
         if isinstance(statement, If):
             yield from walk(statement.otherwise)
@@ -129,10 +320,12 @@ def walk(block: Block) -> Iterator[Statement]:
 def expressions(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement itself evaluates."""
     match statement:
-        case If(condition):
+        case If(condition) | While(condition) | Redirect(_, condition):
             return (condition,)
-        case Let(_, value):
+        case Let(_, value) | Bind(_, value) | Prefetch(_, value) | Copy(fill=Expr() as value):
             return (value,)
+        case AtomicAdd(_, index, value):
+            return index, value
         case Store(_, index, value, mask):
             return (index, value) if mask is None else (index, value, mask)
         case Accumulate(_, _, index, values, mask):
@@ -143,10 +336,16 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
 def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
     """The statement with `change` applied to each of its own expressions."""
     match statement:
-        case If(condition):
-            return replace(statement, condition=change(condition))
-        case Let(var, value, line):
-            return Let(var, change(value), line)
+        case If() | While() | Redirect():
+            return replace(statement, condition=change(statement.condition))
+        case Let() | Bind():
+            return replace(statement, value=change(statement.value))
+        case Prefetch(_, index):
+            return replace(statement, index=change(index))
+        case Copy(fill=Expr() as fill):
+            return replace(statement, fill=change(fill))
+        case AtomicAdd(buffer, index, value, line):
+            return AtomicAdd(buffer, change(index), change(value), line)
         case Store(buffer, index, value, mask, line):
             return Store(buffer, change(index), change(value), None if mask is None else change(mask), line)
         case Accumulate(fold, buffers, index, values, mask, line):
@@ -160,23 +359,73 @@ def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statem
     match statement:
         case If(condition, body, otherwise, line):
             return If(condition, change(body), change(otherwise), line)
-        case For() | Allocate():
+        case For() | While() | Allocate() | Staged() | Issue():
             return replace(statement, body=change(statement.body))
     return statement
 
 
+def windows(statement: Statement) -> tuple[Window, ...]:
+    """The windows that a statement itself uses. It writes the last."""
+    match statement:
+        case Copy(source, target, _, mask):
+            return (source, target) if mask is None else (source, mask, target)
+        case Dot(a, b, c):
+            return a, b, c
+    return ()
+
+
+def map_windows(statement: Statement, change: Callable[[Window], Window]) -> Statement:
+    match statement:
+        case Copy(source, target, fill, mask, line):
+            return Copy(change(source), change(target), fill, mask and change(mask), line)
+        case Dot(a, b, c):
+            return replace(statement, a=change(a), b=change(b), c=change(c))
+    return statement
+
+
+def map_sizes(statement: Statement, change: Callable[[Size], Size]) -> Statement:
+    """The statement with `change` applied to each of its own sizes that is not inside an expression."""
+
+    def moved(window: Window) -> Window:
+        old = window.array
+        shape, strides = tuple(map(change, old.shape)), tuple(map(change, old.strides))
+        array = Array(old.buffer, shape, strides, change(old.offset))
+        return Window(array, tuple(map(change, window.starts)), window.shape)
+
+    match statement := map_windows(statement, moved):
+        case For(stop=stop):
+            return replace(statement, stop=change(stop))
+        case Redirect(offset=offset):
+            return replace(statement, offset=change(offset))
+        case Dot():
+            rows, columns = (None if n is None else change(n) for n in (statement.rows, statement.columns))
+            return replace(statement, rows=rows, columns=columns)
+        case Commit(slots=slots, bytes=size):
+            return replace(statement, slots=tuple((b, change(at)) for b, at in slots), bytes=change(size))
+    return statement
+
+
+def written(statement: Statement) -> tuple[Buffer, ...]:
+    """The buffers that a statement itself writes."""
+    match statement:
+        case Store(buffer) | AtomicAdd(buffer):
+            return (buffer,)
+        case Accumulate(buffers=buffers):
+            return buffers
+    return tuple(window.array.buffer for window in windows(statement)[-1:])
+
+
 def allocate(buffers: Iterable[Buffer], body: Block) -> Block:
-    """`body` inside one `Allocate` for each buffer."""
-    for buffer in reversed(tuple(buffers)):
-        body = (Allocate(buffer, body),)
-    return body
+    """`body` inside an `Allocate`, if there are any buffers."""
+    buffers = tuple(buffers)
+    return (Allocate(buffers, body),) if buffers else body
 
 
 def allocated(block: Block) -> tuple[tuple[Buffer, ...], Block]:
     """The inverse of `allocate`: the buffers that span all of `block`, and what is inside them."""
-    buffers = []
+    buffers: list[Buffer] = []
     while len(block) == 1 and isinstance(block[0], Allocate):
-        buffers.append(block[0].buffer)
+        buffers += block[0].buffers
         block = block[0].body
     return tuple(buffers), block
 

@@ -20,7 +20,30 @@ from plait.loops.expr import (
     Var,
     subexpressions,
 )
-from plait.loops.ir import Accumulate, Allocate, Block, For, If, Kernel, Let, Statement, Store, expressions
+from plait.loops.ir import (
+    Accumulate,
+    Allocate,
+    AtomicAdd,
+    Bind,
+    Block,
+    Commit,
+    Copy,
+    Dot,
+    For,
+    If,
+    Issue,
+    Kernel,
+    Let,
+    Prefetch,
+    Redirect,
+    Staged,
+    Statement,
+    Store,
+    Wait,
+    While,
+    Window,
+    expressions,
+)
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
@@ -53,17 +76,53 @@ class _Printer:
             self.lines.append(indent + text + (f"  # {statement.line}" if statement.line else ""))
 
         match statement:
-            case For(var, stop, kind, body):
-                say(f"for {var} in {'range' if kind == 'serial' else kind}({stop}):")
+            case For(var, stop, kind, body, _, pipeline):
+                asked = (
+                    f", stages={pipeline.versions}, async={list(pipeline.async_stages)}" if pipeline else ""
+                )
+                say(f"for {var} in {'range' if kind == 'serial' else kind}({stop}{asked}):")
                 self.block(body, indent + "  ")
+            case While(_, body):
+                say(f"while {texts[0]}:")
+                self.block(body, indent + "  ")
+            case Staged(stage, order, body):
+                say(f"stage {list(stage)}{f', order {list(order)}' if order else ''}:")
+                self.block(body, indent + "  ")
+            case Issue(queue, body):
+                say(f"async_scope({queue}):")
+                self.block(body, indent + "  ")
+            case Commit(queue, group):
+                say(f"{group and group + ' = '}async_commit({queue})")
+            case Wait(queue, in_flight, engine, needs):
+                where = "" if engine is None else f" on queue {engine}"
+                say(f"async_wait({queue}, in_flight={in_flight}){where}{needs and ' for ' + needs}")
+            case Bind(symbol):
+                say(f"{symbol} = {texts[0]}")
+            case Redirect(buffer, _, source, offset, otherwise):
+                say(f"{buffer.name} is {source.name}[{offset}:] if {texts[0]} else {otherwise.name}")
+            case AtomicAdd(buffer):
+                say(f"atomic {_access(buffer, texts[:1])} += {texts[1]}")
+            case Prefetch(buffer, _, write, level):
+                say(f"prefetch {_access(buffer, texts)} into L{level}{' to write' * write}")
+            case Copy(source, target, _, mask):
+                rest = (f" where {_window(mask)}" if mask else "") + "".join(
+                    f" else {text}" for text in texts
+                )
+                say(f"copy {_window(target)} = {_window(source)}{rest}")
+            case Dot(a, b, c, accumulates, rows, columns):
+                used = "".join(
+                    f", {n} {name}" for n, name in ((rows, "rows"), (columns, "columns")) if n is not None
+                )
+                say(f"dot {_window(c)} {'+' * accumulates}= {_window(a)} @ {_window(b)}{used}")
             case If(_, body, otherwise):
                 say(f"if {texts[0]}:")
                 self.block(body, indent + "  ")
                 if otherwise:
                     say("else:")
                     self.block(otherwise, indent + "  ")
-            case Allocate(buffer, body):
-                say(f"allocate {buffer.name}: {buffer.memory} {SHORT_NAMES[buffer.dtype]}[{buffer.size}]")
+            case Allocate(buffers, body):
+                for buffer in buffers:
+                    say(f"allocate {buffer.name}: {buffer.memory} {SHORT_NAMES[buffer.dtype]}[{buffer.size}]")
                 self.block(body, indent)
             case Let(var):
                 self.vars[var] = f"{var.name}{next(self.numbers)}"
@@ -88,6 +147,15 @@ class _Printer:
                 text = name
             texts[node] = text
         return [texts[root] for root in roots]
+
+
+def _window(window: Window) -> str:
+    """Like `a{(m, k) by (k, 1)}[(i, 0) + (64, 32)]`: the array's shape and strides, the tile's place and shape."""
+    array = window.array
+    moved = f" at {array.offset}" if array.offset != 0 else ""
+    whole = array.shape == window.shape and all(start == 0 for start in window.starts)
+    part = "" if whole else f"[{window.starts} + {window.shape}]"
+    return f"{array.buffer.name}{{{array.shape} by {array.strides}{moved}}}{part}"
 
 
 def _access(buffer: Buffer, operands: list[str]) -> str:

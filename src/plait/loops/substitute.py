@@ -1,4 +1,4 @@
-"""Putting sizes in the place of symbols, and folding the conditions that this decides."""
+"""Putting sizes in the place of symbols and buffers in that of others, and folding what this decides."""
 
 from __future__ import annotations
 
@@ -7,8 +7,25 @@ from dataclasses import replace
 
 from plait.base import sizes
 from plait.base.sizes import Size, Symbol
-from plait.loops.expr import Const, Expr, Holds, Index, Load, Prim, const, holds, index, load, rewrite
-from plait.loops.ir import Accumulate, Block, For, If, Statement, Store, map_blocks, map_expressions
+from plait.loops.expr import Buffer, Const, Expr, Holds, Index, Load, Prim, const, holds, index, load, rewrite
+from plait.loops.ir import (
+    Accumulate,
+    Allocate,
+    AtomicAdd,
+    Block,
+    Commit,
+    For,
+    If,
+    Prefetch,
+    Redirect,
+    Statement,
+    Store,
+    Window,
+    map_blocks,
+    map_expressions,
+    map_sizes,
+    map_windows,
+)
 
 
 def fold(expr: Expr) -> Expr:
@@ -56,9 +73,61 @@ def substitute(block: Block, values: Mapping[Symbol, Size]) -> Block:
         result: list[Statement] = []
         for old in statements:
             new = map_blocks(map_expressions(old, lambda expr: rewrite(expr, rule, done)), visit)
-            if isinstance(new, For):
-                new = replace(new, stop=sizes.substitute(new.stop, values))
-            result += live(new)
+            result += live(map_sizes(new, lambda size: sizes.substitute(size, values)))
         return tuple(result)
+
+    return visit(block)
+
+
+def relocate(block: Block, places: Mapping[Buffer, tuple[Buffer, Size]]) -> Block:
+    """The block with each of these buffers moved into another, from an offset on."""
+    done: dict[Expr, Expr] = {}
+
+    def name(buffer: Buffer) -> Buffer:
+        return places[buffer][0] if buffer in places else buffer
+
+    def shift(buffer: Buffer) -> Size:
+        return places[buffer][1] if buffer in places else 0
+
+    def shifted(buffer: Buffer, at: Expr) -> Expr:
+        if shift(buffer) == 0:
+            return at
+        if isinstance(at, Index):
+            return index(at.base + shift(buffer), at.stride, at.lanes)
+        return at + index(shift(buffer))
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer in places:
+            return load(name(expr.buffer), shifted(expr.buffer, expr.args[0]), *expr.args[1:])
+        return expr
+
+    def moved(window: Window) -> Window:
+        old = window.array
+        return replace(
+            window, array=replace(old, buffer=name(old.buffer), offset=old.offset + shift(old.buffer))
+        )
+
+    def own(s: Statement) -> Statement:
+        match s:
+            case Store() | AtomicAdd() | Prefetch():
+                return replace(s, buffer=name(s.buffer), index=shifted(s.buffer, s.index))
+            case Accumulate(buffers=buffers):
+                return replace(s, buffers=tuple(map(name, buffers)), index=shifted(buffers[0], s.index))
+            case Allocate(buffers):
+                return replace(s, buffers=tuple(buffer for buffer in buffers if buffer not in places))
+            case Redirect(source=source, otherwise=otherwise):
+                assert shift(otherwise) == 0
+                return replace(
+                    s, source=name(source), offset=s.offset + shift(source), otherwise=name(otherwise)
+                )
+            case Commit(slots=slots):
+                return replace(s, slots=tuple((name(ring), version) for ring, version in slots))
+        return map_windows(s, moved)
+
+    def visit(statements: Block) -> Block:
+        return tuple(
+            own(map_blocks(map_expressions(s, lambda expr: rewrite(expr, rule, done)), visit))
+            for s in statements
+        )
 
     return visit(block)

@@ -17,7 +17,29 @@ from plait.loops.expr import (
     Var,
     subexpressions,
 )
-from plait.loops.ir import Accumulate, Allocate, Block, For, If, Kernel, Let, Store, expressions
+from plait.loops.ir import (
+    Accumulate,
+    Allocate,
+    AtomicAdd,
+    Bind,
+    Block,
+    Copy,
+    Dot,
+    For,
+    If,
+    Issue,
+    Kernel,
+    Let,
+    Prefetch,
+    Redirect,
+    Staged,
+    Store,
+    While,
+    Window,
+    expressions,
+    windows,
+    written,
+)
 
 _Scope = frozenset[Symbol | Buffer | Var]
 
@@ -39,6 +61,10 @@ def _block(block: Block, scope: _Scope) -> None:
     for statement in block:
         for expr in subexpressions(*expressions(statement)):
             _expr(expr, scope)
+        for window in windows(statement):
+            _window(window, scope)
+        for buffer in written(statement):
+            require(buffer.memory != "input", f"input {buffer.name} is written")
         match statement:
             case For(var, stop, _, body):
                 require(var not in scope, f"loop variable {var} is bound twice")
@@ -48,10 +74,35 @@ def _block(block: Block, scope: _Scope) -> None:
                 require((condition.dtype, condition.lanes) == (BOOL, 1), "a condition is not one bool")
                 _block(body, scope)
                 _block(otherwise, scope)
-            case Allocate(buffer, body):
-                require(buffer.size is not None, f"{buffer.name} has no size")
-                _sizes(scope, buffer.size or 0)
-                _block(body, scope | {buffer})
+            case While(body=body) | Staged(body=body) | Issue(body=body):
+                _block(body, scope)
+            case Allocate(buffers, body):
+                for buffer in buffers:
+                    require(buffer.size is not None, f"{buffer.name} has no size")
+                    _sizes(scope, buffer.size or 0)
+                _block(body, scope | set(buffers))
+            case Bind(symbol, value):
+                require((value.dtype, value.lanes) == (I64, 1), f"{symbol} is not one int64")
+                require(symbol not in scope, f"{symbol} is bound twice")
+                scope |= {symbol}
+            case Redirect(buffer, _, source, offset, otherwise):
+                require(
+                    {source, otherwise} <= scope, f"{buffer.name} stands for memory that is not allocated"
+                )
+                _sizes(scope, offset)
+                scope |= {buffer}
+            case AtomicAdd(buffer, at, value):
+                require(at.lanes == 1, f"an atomic addition to {buffer.name} has several lanes")
+                _write(buffer, at, value, None, scope)
+            case Prefetch(buffer, at):
+                _access(buffer, at, None, scope)
+            case Copy(source, target):
+                kinds = {(window.shape, window.array.buffer.dtype) for window in (source, target)}
+                require(len(kinds) == 1, f"a copy between {kinds}")
+            case Dot(a, b, c, _, rows, columns):
+                fits = (a.shape[0], a.shape[1], b.shape[1]) == (c.shape[0], b.shape[0], c.shape[1])
+                require(fits, f"a product of {a.shape} and {b.shape} into {c.shape}")
+                _sizes(scope, rows or 0, columns or 0)
             case Let(var, value):
                 require(
                     (var.dtype, var.lanes) == (value.dtype, value.lanes), f"{var.name} has the wrong type"
@@ -68,6 +119,14 @@ def _sizes(scope: _Scope, *sizes: Size) -> None:
     require(symbols(*sizes) <= scope, f"a symbol in {sizes} is not bound")
 
 
+def _window(window: Window, scope: _Scope) -> None:
+    array = window.array
+    require(array.buffer in scope, f"{array.buffer.name} is used outside its allocation")
+    fits = len(window.shape) <= len(window.starts) == len(array.shape) == len(array.strides)
+    require(fits, f"a window into {array.buffer.name} has the wrong rank")
+    _sizes(scope, array.offset, *array.shape, *array.strides, *window.starts)
+
+
 def _access(buffer: Buffer, at: Expr, mask: Expr | None, scope: _Scope) -> None:
     require(buffer in scope, f"{buffer.name} is used outside its allocation")
     require(at.dtype == I64, f"an index into {buffer.name} is not int64")
@@ -77,7 +136,6 @@ def _access(buffer: Buffer, at: Expr, mask: Expr | None, scope: _Scope) -> None:
 
 def _write(buffer: Buffer, at: Expr, value: Expr, mask: Expr | None, scope: _Scope) -> None:
     _access(buffer, at, mask, scope)
-    require(buffer.memory != "input", f"input {buffer.name} is written")
     require(value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name} of {buffer.dtype}")
     require(value.lanes in (1, at.lanes), f"a store into {buffer.name} has the wrong number of lanes")
 

@@ -34,7 +34,7 @@ def privatize_accumulators(block: Block) -> Block:
 
 
 def _contended(loop: For) -> list[Accumulate]:
-    inside = {s.buffer for s in walk(loop.body) if isinstance(s, Allocate)}
+    inside = {buffer for s in walk(loop.body) if isinstance(s, Allocate) for buffer in s.buffers}
     return [
         s
         for s in walk(loop.body)

@@ -67,9 +67,10 @@ class _Lanes:
                 if taken.lanes > 1:
                     return self.block(body, both(mask, taken)) + self.block(otherwise, both(mask, ~taken))
                 return (If(taken, self.block(body, mask), self.block(otherwise, mask), statement.line),)
-            case Allocate(buffer, body):
-                wide = self.widened[buffer] = replace(buffer, size=(buffer.size or 0) * self.lanes)
-                return (replace(statement, buffer=wide, body=self.block(body, mask)),)
+            case Allocate(buffers, body):
+                wide = tuple(replace(buffer, size=(buffer.size or 0) * self.lanes) for buffer in buffers)
+                self.widened.update(zip(buffers, wide, strict=True))
+                return (replace(statement, buffers=wide, body=self.block(body, mask)),)
             case Store(buffer, at, value, None, line):
                 buffer, at = self.address(buffer, self.expr(at, mask))
                 needed = None if _within(buffer, at) else mask

@@ -1,0 +1,1 @@
+"""Kernels as traced from the tile language, and their lowering to loops."""
