@@ -10,7 +10,7 @@ from plait.auto.anchors import SMALL, elements
 from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
 from plait.base.dtypes import F32, F64, I64
 from plait.base.sizes import Shape, Size, Symbol, product, substitute
-from plait.graph.ir import Cast, Concat, Constant, Graph, Map, Node, Output, Reduce, Reshape, SizeValue
+from plait.graph.ir import Cast, Concat, Constant, Graph, Map, Node, Reduce, Reshape, SizeValue
 from plait.graph.rewrites import simplify
 
 _MOST_PIECES = 32
@@ -38,7 +38,7 @@ def rewrite_for_speed(
         else:
             nodes += _in_parts(node)
         new[old] = nodes[-1]
-    outputs = tuple(Output(new[output.node], output.order) for output in graph.outputs)
+    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
     final: dict[Node, Node] = {}
     graph = simplify(Graph(tuple(new[node] for node in graph.inputs), tuple(nodes), outputs), final)
     if became is not None:

@@ -10,7 +10,6 @@ from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors
 from plait.auto.groups import Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
-from plait.base.sizes import dense_strides
 from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
@@ -51,7 +50,9 @@ def segment(graph: Graph) -> list[Segment]:
     for node, kernel in home.items():
         escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not kernel)
     written = {node: k for k, node in enumerate(graph.nodes)}
-    return [_extract(kernel, escaping, orders, written) for kernel in kernels]
+    stored = {node: Output(node, order) for node, order in orders.items()}
+    stored |= {output.node: output for output in graph.outputs}
+    return [_extract(kernel, escaping, stored, written) for kernel in kernels]
 
 
 def _gather(spaces: Sequence[Space]) -> list[_Kernel]:
@@ -130,19 +131,19 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
 
 
 def _extract(
-    kernel: _Kernel, escaping: set[Node], orders: Mapping[Node, tuple[int, ...]], written: Mapping[Node, int]
+    kernel: _Kernel, escaping: set[Node], stored: Mapping[Node, Output], written: Mapping[Node, int]
 ) -> Segment:
     members = kernel.group.members
 
     def outside(node: Node) -> bool:
-        return isinstance(node.op, Input) or (node in orders and node not in members)
+        return isinstance(node.op, Input) or (node in stored and node not in members)
 
     # Numbering by use, not as written, makes repeated statements the same fusion.
     found = postorder(members, lambda node: () if outside(node) else node.args)
     inputs = [node for node in found if outside(node)]
     copies: dict[Node, Node] = {}
     for node in inputs:
-        op = node.op if isinstance(node.op, Input) else Input(dense_strides(node.shape, orders[node]))
+        op = node.op if isinstance(node.op, Input) else Input(stored[node].placement)
         copies[node] = replace(node, op=op, args=())
     for node in sorted((node for node in found if not outside(node)), key=written.__getitem__):
         copies[node] = Node(
@@ -152,6 +153,6 @@ def _extract(
     fusion = Graph(
         tuple(copies[node] for node in inputs),
         tuple(copies.values()),
-        tuple(Output(copies[node], orders[node]) for node in outputs),
+        tuple(replace(stored[node], node=copies[node]) for node in outputs),
     )
     return Segment(fusion, tuple(inputs), tuple(outputs), kernel.reason)

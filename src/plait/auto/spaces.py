@@ -87,6 +87,7 @@ def build_spaces(
     cuts = _Cuts(raw)
     orders = {output.node: output.order for output in graph.outputs}
     strides = {node: node.op.strides for node in graph.inputs if isinstance(node.op, Input)}
+    strides |= {output.node: output.placement for output in graph.outputs}
     spaces = {}
     for node, cone in anchors.items():
         factors, point = cuts.factors(node)
@@ -105,7 +106,7 @@ def build_spaces(
                 sorted((k for k, d in enumerate(dims) if d in far), key=lambda k: -far[dims[k] or 0])
             )
             orders[node] = tuple(next(ranked) if d in far else k for k, d in enumerate(dims))
-        strides[node] = dense_strides(node.shape, orders[node])
+            strides[node] = dense_strides(node.shape, orders[node])
         store = _access(node, dot([0 if k is None else index[k] for k in dims], strides[node]), factors)
         accesses.append(store._replace(weight=store.weight * 4 if stored else 1e-2))  # scatters cost most
         spaces[node] = Space(node, cone, factors, reads, tuple(accesses), in_c_order)

@@ -104,7 +104,7 @@ def is_streamed(output: Output, fusion: Graph, group: Group, tiling: Tiling) -> 
     arrays = (*fusion.inputs, *[other.node for other in fusion.outputs])
     sizes = {array: elements(array.shape) * array.dtype.itemsize for array in arrays}
     large = sizes[node] >= _STREAMED_BYTES // 8 and sum(sizes.values()) >= _STREAMED_BYTES
-    if not large or isinstance(node.op, Reduce):
+    if not large or isinstance(node.op, Reduce) or output.strides is not None:
         return False
     vector = group.vector or vector_run(group.private[node])
     store = next(access for access in group.accesses[node] if access.node is node)

@@ -8,13 +8,13 @@ A dimension broadcasts if its extent is the integer 1, never because a symbol ha
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Size, Symbol, symbols
+from plait.base.sizes import Shape, Size, Symbol, dense_strides, symbols
 from plait.base.source import Line
 
 
@@ -119,10 +119,18 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A node's value in fresh, packed memory whose axes lie in `order`, outermost first."""
+    """A node's value in fresh, packed memory whose axes lie in `order`, outermost first.
+
+    With `strides`, in elements, it goes into a window of a larger array instead.
+    """
 
     node: Node
     order: tuple[int, ...]
+    strides: Shape | None = None
+
+    @property
+    def placement(self) -> Shape:
+        return dense_strides(self.node.shape, self.order) if self.strides is None else self.strides
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +143,7 @@ class Graph:
 
     def rebuilt(self, new: Mapping[Node, Node]) -> Graph:
         """The graph of the nodes that take the place of these."""
-        outputs = tuple(Output(new[output.node], output.order) for output in self.outputs)
+        outputs = tuple(replace(output, node=new[output.node]) for output in self.outputs)
         return Graph(
             tuple(new[node] for node in self.inputs), tuple(new[node] for node in self.nodes), outputs
         )
@@ -143,7 +151,7 @@ class Graph:
 
 def free_symbols(graph: Graph) -> tuple[Symbol, ...]:
     """The sizes that are known only at run time, in a fixed order."""
-    found: set[Symbol] = set()
+    found = set(symbols(*[stride for output in graph.outputs for stride in output.strides or ()]))
     for node in graph.nodes:
         found |= symbols(*node.shape)
         match node.op:

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from plait.base.dtypes import SHORT_NAMES
 from plait.base.sizes import Shape
-from plait.graph.ir import Concat, Constant, Graph, Input, Map, Node, Reduce, SizeValue, Slice, Transpose
+from plait.graph.ir import (
+    Concat,
+    Constant,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Output,
+    Reduce,
+    SizeValue,
+    Slice,
+    Transpose,
+)
 
 
 def names(graph: Graph) -> dict[Node, str]:
@@ -25,11 +37,14 @@ def format_graph(graph: Graph) -> str:
     for node in graph.nodes:
         operands = ", ".join([name[arg] for arg in node.args] + _attributes(node))
         lines.append(f"  {name[node]}: {format_type(node)} = {op_name(node)}({operands})")
-    results = [
-        name[out.node] + ("" if list(out.order) == sorted(out.order) else f" in order {_list(out.order)}")
-        for out in graph.outputs
-    ]
+    results = [name[out.node] + _placement(out) for out in graph.outputs]
     return "\n".join([*lines, f"  return {', '.join(results)}"])
+
+
+def _placement(output: Output) -> str:
+    if output.strides is not None:
+        return f" with strides {_list(output.strides)}"
+    return "" if list(output.order) == sorted(output.order) else f" in order {_list(output.order)}"
 
 
 def _list(sizes: Shape) -> str:

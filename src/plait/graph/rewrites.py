@@ -118,7 +118,7 @@ def simplify(graph: Graph, new: dict[Node, Node] | None = None) -> Graph:
         if (node := new[output.node]) in taken:
             nodes.append(node := Node(Cast(), (node,), node.shape, node.dtype, output.node.line))
         taken.add(node)
-        outputs.append(Output(node, output.order))
+        outputs.append(replace(output, node=node))
     return Graph(graph.inputs, _live(nodes, outputs), tuple(outputs))
 
 
@@ -138,4 +138,6 @@ def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
             case Slice(starts, steps):
                 op = Slice(sizes(starts), sizes(steps))
         new[node] = Node(op, tuple(new[arg] for arg in node.args), sizes(node.shape), node.dtype, node.line)
-    return graph.rebuilt(new)
+    graph = graph.rebuilt(new)
+    outputs = [replace(out, strides=out.strides and sizes(out.strides)) for out in graph.outputs]
+    return replace(graph, outputs=tuple(outputs))

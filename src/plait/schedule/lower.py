@@ -92,7 +92,7 @@ class _Lowering:
         self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
         loop_kinds(flow, tree, self.kinds)
         self.strides = {node: node.op.strides for node in flow.graph.inputs if isinstance(node.op, Input)}
-        self.strides |= {out.node: dense_strides(out.node.shape, out.order) for out in flow.graph.outputs}
+        self.strides |= {out.node: out.placement for out in flow.graph.outputs}
         self.strides |= strides
         self.arguments = {
             node: Buffer(
