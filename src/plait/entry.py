@@ -21,7 +21,7 @@ from plait.capture.guards import MISSING, Guards
 from plait.capture.mirror import History, Mirror, line_outside_libraries
 from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
-from plait.cpu.target import host_target
+from plait.cpu.target import named_target
 from plait.runtime.launch import runner
 from plait.trace import Trace, Tracer
 from plait.trace.dispatch import OUTSIDE
@@ -107,6 +107,7 @@ def build(
     miss: Miss,
     *,
     ahead: bool = False,
+    target: str = "cpu",
 ) -> Entry | Failure:
     """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code."""
 
@@ -132,7 +133,7 @@ def build(
         return traced
     mirror.functions.flush()
     trace, results = traced
-    compiled = compile_graph(trace.graph, host_target(), alone=ahead)
+    compiled = compile_graph(trace.graph, named_target(target), alone=ahead)
     call = _call(mirror, trace, compiled)
     if results.lines == ["r0 = out[0]"]:
         return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)

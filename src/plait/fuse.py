@@ -28,7 +28,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-_TARGETS = ("cpu", "eager")
+_TARGETS = ("cpu", "sim", "eager")
 _MOST_ENTRIES = 512
 _MOST_PER_KEY = 64  # these are tried in turn
 _MOST_TRACES = 3  # in one call
@@ -55,7 +55,7 @@ def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
 def _checked_target(target: object, origin: str = "") -> str:
     if target not in _TARGETS:
         raise PlaitError(
-            f"there is no target {target!r}{origin}", remedy='The targets are "cpu" and "eager".'
+            f"there is no target {target!r}{origin}", remedy='The targets are "cpu", "sim" and "eager".'
         )
     return str(target)
 
@@ -91,7 +91,7 @@ class Fused(Inlined, Generic[P, R]):
         self._go_to(lambda *args, **kwargs: self._dispatch(args, kwargs))
 
     def on(self, target: str) -> Fused[P, R]:
-        """The same function on another target: "cpu", or "eager" for plain NumPy."""
+        """The same function on another target: "cpu", "sim" to interpret it, or "eager" for plain NumPy."""
         return self._variant(self._strict, _checked_target(target))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program[R]:
@@ -100,7 +100,7 @@ class Fused(Inlined, Generic[P, R]):
         assert entry.compiled is not None
         given = arrays_in(self._by_name(*args, **kwargs))
         specs = {name: spec_of(a) for name, a in given if type(a) is Spec or not arrays.obstacle(a)}
-        probe = entry.probe if self._chosen_target() == "cpu" else lambda *args, **kwargs: MISSING
+        probe = entry.probe if self._chosen_target() != "eager" else lambda *args, **kwargs: MISSING
         return FusedProgram(strict, entry.compiled, probe, specs, self._by_name)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
@@ -162,7 +162,15 @@ class Fused(Inlined, Generic[P, R]):
 
     def _ahead(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         # A history of its own keeps the code independent of earlier calls.
-        built = build(self.__wrapped__, args, kwargs, History(), self._dispatch, ahead=True)
+        built = build(
+            self.__wrapped__,
+            args,
+            kwargs,
+            History(),
+            self._dispatch,
+            ahead=True,
+            target=self._chosen_target(),
+        )
         if isinstance(built, Failure):
             raise built.refusal() if built.blames_tracing else built.error
         if not any(type(a) is Spec for _, a in arrays_in({"": (args, kwargs)})):
@@ -192,7 +200,14 @@ class Fused(Inlined, Generic[P, R]):
                 if (traces := traces + 1) > _MOST_TRACES:
                     self._give_up(TraceError(_RESTLESS, user_line(), "Pass it as an argument."))
                     break
-                built = build(self.__wrapped__, args, kwargs, self._history, self._dispatch)
+                built = build(
+                    self.__wrapped__,
+                    args,
+                    kwargs,
+                    self._history,
+                    self._dispatch,
+                    target=self._chosen_target(),
+                )
                 if isinstance(built, Entry):
                     self._add(key, built)
                     self._repeats = 0

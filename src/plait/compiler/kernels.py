@@ -26,6 +26,7 @@ from plait.runtime import disk
 from plait.schedule.flow import Flow
 from plait.schedule.lower import lower
 from plait.schedule.schedule import Scheduler, Step
+from plait.sim.code import simulated_code
 
 T = TypeVar("T")
 
@@ -188,6 +189,8 @@ def _cached(key: str) -> tuple[jit.Loaded, str] | None:
 
 
 def _compile(key: str, kernel: Kernel, target: Target, note: str) -> tuple[jit.Loaded, str]:
+    if target.simulated:
+        return _loaded.put(key, (simulated_code(kernel), note))
     image = jit.compile_object(codegen.emit(kernel, target), target)
     counts["compiles"] += 1
     disk.write(key, note.encode() + b"\n" + image)

@@ -13,7 +13,8 @@ import llvmlite.binding as llvm
 class Target:
     """`triple`, `cpu` and `features` are LLVM's. `features` names every extension that `has` is asked about.
 
-    `registers` counts the vector registers, each of `vector_bytes`.
+    `registers` counts the vector registers, each of `vector_bytes`. A `simulated` machine gets the same
+    loops, which are then interpreted.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    simulated: bool = False
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -52,6 +54,11 @@ def host_target() -> Target:
     if forced and forced not in ("16", "32", "64"):
         raise ValueError(f"PLAIT_VECTOR_BYTES must be 16, 32 or 64, not {forced!r}")
     return _host(int(forced) if forced else None)
+
+
+def named_target(name: str) -> Target:
+    """The machine of the target "cpu" or "sim"."""
+    return replace(host_target(), simulated=True) if name == "sim" else host_target()
 
 
 @cache

@@ -14,7 +14,7 @@ from plait.base.errors import PlaitError, ScheduleError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
-from plait.cpu.target import Target, host_target
+from plait.cpu.target import Target, named_target
 from plait.graph.ir import Graph, Input, Node
 from plait.graph.printer import op_name
 from plait.graph.rewrites import simplify, substitute_sizes
@@ -116,9 +116,11 @@ class Schedule:
 
 
 def _machine(target: str) -> Target:
-    if target != "cpu":
-        raise PlaitError(f"there is no target {target!r} for schedules", remedy='The target is "cpu".')
-    return host_target()
+    if target not in ("cpu", "sim"):
+        raise PlaitError(
+            f"there is no target {target!r} for schedules", remedy='The targets are "cpu" and "sim".'
+        )
+    return named_target(target)
 
 
 def _with_strides(graph: Graph, arguments: dict[int, Any]) -> Graph:

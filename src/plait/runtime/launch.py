@@ -16,6 +16,7 @@ from plait.base.dtypes import U8
 from plait.base.errors import PlaitError
 from plait.base.sizes import Symbol, dense_strides, evaluate
 from plait.runtime import memory, native, threads
+from plait.runtime.interpreted import interpreting_runner, is_interpreted
 from plait.runtime.plan import Allocation, Plan
 
 Runner: TypeAlias = Callable[..., tuple[np.ndarray[Any, Any], ...]]
@@ -41,6 +42,8 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Ru
     It checks nothing about its arguments but their number: they must be aligned, native arrays with the
     shapes, strides and dtypes that the plan was compiled for.
     """
+    if is_interpreted(plan):
+        return interpreting_runner(plan, sizes)
     tables: list[array[int]] = []
 
     def table(values: list[int]) -> int:

@@ -1,0 +1,1 @@
+"""Software pipelines: the transform, and the verifier that checks its work."""

@@ -1,0 +1,50 @@
+"""Runs a plan from Python, for kernels that have no machine code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.base.sizes import Symbol, evaluate
+from plait.cpu.jit import Loaded
+from plait.runtime.plan import Allocation, Plan
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+
+
+class Interpreted(Loaded):
+    """Takes the place of a kernel's machine code. `run` gets its buffers as arrays, and its sizes."""
+
+    def __init__(self, run: Callable[[Sequence[_Array], Sequence[int]], None]) -> None:
+        self.run = run
+
+    def address(self, name: str) -> int:
+        raise TypeError("an interpreted kernel has no machine code")
+
+
+def is_interpreted(plan: Plan) -> bool:
+    return any(isinstance(launch.code, Interpreted) for launch in plan.launches)
+
+
+def interpreting_runner(plan: Plan, sizes: Mapping[Symbol, int]) -> Callable[..., tuple[_Array, ...]]:
+    """What `launch.runner` gives for machine code."""
+
+    def run(*inputs: _Array) -> tuple[_Array, ...]:
+        slots = [*inputs, *[_allocate(allocation, sizes) for allocation in plan.allocations]]
+        for launch in plan.launches:
+            assert isinstance(launch.code, Interpreted)
+            launch.code.run(
+                [slots[slot] for slot in launch.slots], [evaluate(n, sizes) for n in launch.sizes]
+            )
+        return tuple(slots[slot] for slot in plan.outputs)
+
+    return run
+
+
+def _allocate(allocation: Allocation, sizes: Mapping[Symbol, int]) -> _Array:
+    packed = np.zeros(
+        [evaluate(allocation.shape[axis], sizes) for axis in allocation.order], allocation.dtype
+    )
+    return packed.transpose(np.argsort(allocation.order)).copy("K")

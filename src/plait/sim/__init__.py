@@ -1,0 +1,1 @@
+"""The "sim" target: loop IR interpreted on NumPy values, with every access checked for races."""
