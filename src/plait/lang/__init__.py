@@ -1,0 +1,26 @@
+"""The tile language, for the functions that `plait.kernel` decorates. Import it as `pl`."""
+
+from plait.lang.control import cond, for_loop, while_loop
+from plait.lang.memory import Buffer, alloc, atomic_add, gather, load, scatter, store
+from plait.lang.values import arange, cdiv, constant, dot, num_programs, program_id
+from plait.lang.vector import Vector
+
+__all__ = [
+    "Buffer",
+    "Vector",
+    "alloc",
+    "arange",
+    "atomic_add",
+    "cdiv",
+    "cond",
+    "constant",
+    "dot",
+    "for_loop",
+    "gather",
+    "load",
+    "num_programs",
+    "program_id",
+    "scatter",
+    "store",
+    "while_loop",
+]
