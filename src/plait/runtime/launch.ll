@@ -13,7 +13,7 @@
 }
 %Array = type { i64, ptr, i64, ptr, ptr }   ; bytes, dtype, rank, shape, strides (null: C order)
 %Launch = type { ptr, ptr, ptr, i64, ptr }  ; kernel, workspace_bytes, sizes, buffers, a %Place for each
-%Place = type { i64, i64 }                  ; a base (inputs, outputs, then scratch), and bytes into it
+%Place = type { i64, i64, i64 }             ; a base (inputs, outputs, scratch), bytes into it, bytes to clear
 
 ; Made for each call, so that `workers` holds still while set_num_threads changes it.
 %Team = type {
@@ -48,6 +48,7 @@ declare ptr @PyTuple_New(i64)
 declare i32 @PyTuple_SetItem(ptr, i64, ptr)
 declare void @Py_DecRef(ptr)
 declare void @Py_IncRef(ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umul.fix.sat.i64(i64, i64, i32)
@@ -311,7 +312,7 @@ launch:
   br label %gather
 
 gather:
-  %j = phi i64 [ 0, %launch ], [ %next.j, %place ]
+  %j = phi i64 [ 0, %launch ], [ %next.j, %place ], [ %next.j, %clear ]
   %gathered = icmp eq i64 %j, %width
   br i1 %gathered, label %call, label %place
 
@@ -326,6 +327,13 @@ place:
   %buffer.at = getelementptr ptr, ptr %buffers, i64 %j
   store ptr %buffer, ptr %buffer.at
   %next.j = add i64 %j, 1
+  %cleared.at = getelementptr %Place, ptr %places, i64 %j, i32 2
+  %cleared = load i64, ptr %cleared.at
+  %kept = icmp eq i64 %cleared, 0
+  br i1 %kept, label %gather, label %clear
+
+clear:
+  call void @llvm.memset.p0.i64(ptr %buffer, i8 0, i64 %cleared, i1 false)
   br label %gather
 
 call:

@@ -7,8 +7,9 @@ import importlib
 import math
 from array import array
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,9 @@ from plait.base.dtypes import U8
 from plait.base.errors import PlaitError
 from plait.base.sizes import Symbol, dense_strides, evaluate
 from plait.runtime import memory, native, threads
+from plait.runtime.calls import interleaved
 from plait.runtime.interpreted import interpreting_runner, is_interpreted
-from plait.runtime.plan import Allocation, Plan
-
-Runner: TypeAlias = Callable[..., tuple[np.ndarray[Any, Any], ...]]
+from plait.runtime.plan import Allocation, Launch, Plan, Runner
 
 _CONSTANTS = {
     **memory.CONSTANTS,
@@ -42,6 +42,9 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Ru
     It checks nothing about its arguments but their number: they must be aligned, native arrays with the
     shapes, strides and dtypes that the plan was compiled for.
     """
+    steps = [step for step in plan.launches if isinstance(step, Launch)]
+    if len(steps) < len(plan.launches):
+        return interleaved(plan, sizes, lambda part: runner(part, sizes))
     if is_interpreted(plan):
         return interpreting_runner(plan, sizes)
     tables: list[array[int]] = []
@@ -63,10 +66,12 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Ru
         strides = table(layout.strides) if layout.strides else 0
         outputs += layout.bytes, id(layout.dtype), len(layout.shape), table(layout.shape), strides
     launches: list[int] = []
-    for launch in plan.launches:
+    to_clear = {slot: layout.bytes for slot, layout in made.items() if layout.zeroed}
+    for launch in steps:
         places: list[int] = []
-        for slot in launch.slots:
-            places += (bases[slot], 0) if slot in bases else (len(bases), offsets[slot])
+        for slot, skipped in zip_longest(launch.slots, launch.offsets, fillvalue=0):
+            base, offset = (bases[slot], 0) if slot in bases else (len(bases), offsets[slot])
+            places += base, offset + evaluate(skipped, sizes), to_clear.pop(slot, 0)
         functions = launch.code.address("kernel"), launch.code.address("workspace_bytes")
         values = table([evaluate(size, sizes) for size in launch.sizes])
         launches += *functions, values, len(launch.slots), table(places)
@@ -90,7 +95,7 @@ class _Layout:
     """An allocation in plain numbers. `strides` are in bytes, and empty for C order."""
 
     def __init__(self, allocation: Allocation, sizes: Mapping[Symbol, int]) -> None:
-        self.dtype = allocation.dtype
+        self.dtype, self.zeroed = allocation.dtype, allocation.zeroed
         self.shape = [evaluate(size, sizes) for size in allocation.shape]
         self.elements = math.prod(self.shape)
         self.bytes = self.elements * self.dtype.itemsize
