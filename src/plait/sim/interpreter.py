@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from plait.base.source import Line
+from plait.loops.evaluate import Evaluator, Names, widened
 from plait.loops.expr import Buffer, Expr
 from plait.loops.ir import (
     Accumulate,
@@ -36,10 +37,9 @@ from plait.loops.ir import (
     written,
 )
 from plait.loops.passes.folds import expand_folds
+from plait.loops.primitives import Value
 from plait.pipeline.races import Verb
-from plait.sim.expressions import Evaluator, Names, widened
 from plait.sim.memory import Array, Memory, flattened, poison, window_elements
-from plait.sim.primitives import Value
 from plait.sim.queues import Event
 from plait.sim.tracker import Tracker
 

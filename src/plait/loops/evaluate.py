@@ -11,7 +11,7 @@ import numpy as np
 from plait.base.dag import postorder
 from plait.base.sizes import Atom, Size, Symbol, terms
 from plait.loops.expr import Buffer, Call, Const, Expr, Holds, Index, Load, Lookup, Prim, Shuffle, Var
-from plait.sim.primitives import Value, function_of
+from plait.loops.primitives import Value, function_of
 
 Names: TypeAlias = dict[Any, Any]
 """The value of each `Var`, and of each symbol under its key: an int, or a column with a row an iteration."""
