@@ -1,0 +1,27 @@
+"""Checks a kernel's asynchronous statements at compile time. It knows nothing of how they were made.
+
+It follows the kernel's control flow and addresses, without its data, for a few values of the run-time
+sizes. Slots that are affine in the loop index modulo a constant repeat, so the first and last few trips of
+a loop show every way in which its operations can meet, and short loops are tried at each length. What it
+reports is therefore a run that really races. What it cannot tell, such as a slot that is read from memory,
+it leaves to "sim" and "eager".
+"""
+
+from __future__ import annotations
+
+from plait.loops.ir import Issue, Kernel, walk
+from plait.pipeline.verifier.outline import Outline
+from plait.pipeline.verifier.run import Run
+from plait.pipeline.verifier.witnesses import witnesses
+
+_MOST_STEPS = 20_000  # statements followed, after which only the run in hand is finished, and in haste
+
+
+def verify_pipelines(kernel: Kernel) -> None:
+    """Raises `RaceError` if an access may meet an unfinished operation, or one is left at the end."""
+    if not any(isinstance(statement, Issue) for statement in walk(kernel.body)):
+        return
+    outline, steps = Outline(kernel), _MOST_STEPS
+    for witness in witnesses(kernel, outline):
+        if (steps := Run(outline, witness, steps).check(kernel)) <= 0:
+            break

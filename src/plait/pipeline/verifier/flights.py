@@ -1,0 +1,83 @@
+"""The operations that are in flight at one point of a run, and what commits and waits do to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from plait.base.source import Line
+from plait.pipeline.races import InFlight
+from plait.pipeline.verifier.footprints import Footprint
+from plait.pipeline.verifier.scalars import Unknown
+
+Path: TypeAlias = frozenset[tuple[Unknown, bool]]
+"""The ways taken at branches whose conditions are not known."""
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """`touches` pairs each footprint with the allocation that it lies in."""
+
+    queue: int
+    line: Line | None
+    serial: int
+    path: Path
+    touches: list[tuple[object, Footprint]]
+
+
+@dataclass(frozen=True, slots=True)
+class Flight:
+    """An operation that is unfinished on `path`, with `age` commits of its queue since its issue.
+
+    `seen` has the engines that have waited for it, each with the commits of its own queue since then.
+    """
+
+    operation: Operation
+    path: Path
+    age: int = 0
+    seen: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def state(self) -> InFlight:
+        return InFlight(self.operation.queue, self.age - 1 if self.age else None)
+
+    @property
+    def ages(self) -> tuple[tuple[int, int], ...]:
+        """The queues on which a wait can cover it."""
+        return (self.operation.queue, self.age), *self.seen
+
+    def is_sure_on(self, path: Path) -> bool:
+        """Whether some data lead down both paths. Two separate guesses might exclude each other."""
+        return (self.path <= path or path <= self.path) and all(guess.free for guess, _ in self.path ^ path)
+
+
+def committed(flights: list[Flight], queue: int) -> list[Flight]:
+    return [
+        Flight(
+            flight.operation,
+            flight.path,
+            flight.age + (flight.operation.queue == queue),
+            tuple([(engine, age + (engine == queue)) for engine, age in flight.seen]),
+        )
+        for flight in flights
+    ]
+
+
+def waited(flights: list[Flight], queue: int, in_flight: int, engine: int | None) -> list[Flight]:
+    left = []
+    for flight in flights:
+        if not any(q == queue and age > in_flight for q, age in flight.ages) or engine in dict(flight.seen):
+            left.append(flight)
+        elif engine is not None:
+            left.append(replace(flight, seen=(*flight.seen, (engine, 0))))
+    return left
+
+
+def joined(sides: list[tuple[Path, list[Flight]]]) -> list[Flight]:
+    """After a branch. What only one side leaves rests on that guess, and is dropped if on another too."""
+    common = set(sides[0][1]).intersection(sides[1][1])
+    flights = [flight for flight in sides[0][1] if flight in common]
+    for path, left in sides:
+        flights += [replace(f, path=path) for f in left if f not in common and f.path <= path]
+        flights += [f for f in left if f not in common and f.path > path]
+    return flights

@@ -1,0 +1,171 @@
+"""What is worked out once for a kernel: the statements that matter, and where its scalars come from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from plait.base.sizes import Size, Symbol, applications, symbols
+from plait.loops.expr import Buffer, Expr, Holds, Index, Load, Var, subexpressions
+from plait.loops.ir import (
+    Allocate,
+    Bind,
+    Block,
+    Commit,
+    Copy,
+    For,
+    If,
+    Issue,
+    Kernel,
+    Let,
+    Nested,
+    Statement,
+    Store,
+    Wait,
+    While,
+    expressions,
+    walk,
+    windows,
+    written,
+)
+from plait.pipeline.verifier.footprints import Access, accesses, own_accesses
+
+Name: TypeAlias = Buffer | Symbol | Var
+
+_FEWEST_TRIPS, _MOST_TRIPS = 6, 256
+
+
+def sizes_in(*roots: Expr) -> list[Size]:
+    return [n for e in subexpressions(*roots) if isinstance(e, Index | Holds) for n in (e.base, e.stride)]
+
+
+def _sources(statement: Statement) -> set[Name]:
+    """What a statement itself reads."""
+    found = subexpressions(*expressions(statement))
+    names: set[Name] = {e.buffer if isinstance(e, Load) else e for e in found if isinstance(e, Load | Var)}
+    names |= symbols(*sizes_in(*expressions(statement)), statement.stop if isinstance(statement, For) else 0)
+    for window in windows(statement):
+        names |= symbols(*window.starts, window.array.offset)
+    return names | {window.array.buffer for window in windows(statement)[:-1]}
+
+
+def _results(statement: Statement) -> tuple[Name, ...]:
+    match statement:
+        case Let(name) | Bind(name):
+            return (name,)
+    return written(statement)
+
+
+def is_scalar(statement: Statement) -> bool:
+    """Whether it computes one number."""
+    match statement:
+        case Store(index=value) | Let(value=value) | Bind(value=value):
+            return value.lanes == 1
+        case Copy(target=target):
+            return math.prod(target.shape) == 1
+    return False
+
+
+def _closure(start: Iterable[Name], edges: list[tuple[set[Name], set[Name]]]) -> set[Name]:
+    reached, count = set(start), -1
+    while count != len(reached):
+        count = len(reached)
+        for before, after in edges:
+            if not before.isdisjoint(reached):
+                reached |= after
+    return reached
+
+
+class Outline:
+    """Statements are looked up by `id`, since comparing them would walk their bodies."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        statements = list(walk(kernel.body))
+        sources = {id(s): _sources(s) for s in statements}
+        issued = [inner for s in statements if isinstance(s, Issue) for inner in walk(s.body)]
+        changed = {buffer for s in statements for buffer in written(s)}
+        self.watched = changed & {name for s in issued for name in (*sources[id(s)], *written(s))}
+        """The buffers that can race: an operation touches them, and something writes them."""
+
+        self.followed: list[Statement] = []
+        """The statements that a run goes into. Others are seen whole, by their accesses."""
+        self.accesses: dict[int, list[Access]] = {}
+        self.asynchronous: set[int] = set()
+        self._survey(kernel.body, sources)
+        self.is_followed = set(map(id, self.followed))
+
+        flows = [(sources[id(s)], set(_results(s))) for s in statements]
+        self.from_data = _closure(kernel.buffers, flows)
+        backward = [(set(_results(s)), sources[id(s)]) for s in self.followed if is_scalar(s)]
+        self.loops = [s for s in self.followed if isinstance(s, For)]
+        self.counting = _closure(symbols(*[loop.stop for loop in self.loops]), backward)
+        """What trip counts are computed from."""
+        tests = [name for s in self.followed if isinstance(s, If | While) for name in sources[id(s)]]
+        addresses = [symbol for each in self.accesses.values() for a in each for symbol in a.free]
+        self.needed = _closure([*self.counting, *tests, *addresses], backward)
+        """The scalars that a run computes."""
+        self.clobbers = {
+            id(s): {name for inner in walk((s,)) for name in _results(inner)} & self.needed
+            for s in statements
+            if id(s) in self.accesses
+        }
+        self.matters = {
+            id(s)
+            for s in statements
+            if id(s) in self.accesses
+            and (
+                id(s) in self.asynchronous
+                or self.clobbers[id(s)]
+                or any(self.accesses.get(id(inner)) for inner in walk((s,)))
+            )
+        }
+        self.steering = symbols(*self.control())
+        self.horizon = self._horizon(statements)
+        """So many trips of a loop go through every slot, and come back to it."""
+
+    def _survey(self, block: Block, sources: dict[int, set[Name]]) -> None:
+        for statement in block:
+            inside = list(walk((statement,)))
+            if any(isinstance(s, Issue | Commit | Wait) for s in inside):
+                self.asynchronous.add(id(statement))
+            elif isinstance(statement, For | While):
+                touches = any(self.watched & {*sources[id(s)], *written(s)} for s in inside)
+                if not (touches and any(isinstance(s, Bind) for s in inside)):
+                    self._keep(statement, accesses(statement) if touches else iter(()))
+                    continue
+            self.followed.append(statement)
+            self._keep(statement, own_accesses(statement))
+            if isinstance(statement, Nested):
+                self._survey(
+                    statement.body + (statement.otherwise if isinstance(statement, If) else ()), sources
+                )
+
+    def _keep(self, statement: Statement, found: Iterator[Access]) -> None:
+        self.accesses[id(statement)] = [access for access in found if access.buffer in self.watched]
+
+    def control(self) -> list[Size]:
+        """The sizes that decide which asynchronous statements run, and the scalars that these may use."""
+        found: list[Size] = []
+        for statement in self.followed:
+            if id(statement) in self.asynchronous or (is_scalar(statement) and self.clobbers[id(statement)]):
+                found += sizes_in(*expressions(statement))
+                found += [statement.stop] if isinstance(statement, For) else []
+        return found
+
+    def _horizon(self, statements: list[Statement]) -> int:
+        indices = [access.index for each in self.accesses.values() for access in each]
+        counters = {loop.var for loop in self.loops}
+        moduli = {
+            part.right
+            for size in (*indices, *self.control())
+            for part in applications(size)
+            if part.op == "%" and isinstance(part.right, int) and symbols(part.left) & counters
+        }
+        # A slot that is computed as a scalar shows no modulus, but it cannot have more values than the ring.
+        if any(isinstance(s, Bind) for s in self.followed):
+            rings = [b for s in statements if isinstance(s, Allocate) for b in s.buffers if b in self.watched]
+            slots = [b.layout[0][0] for b in rings if b.layout and len(b.layout[0]) > 1]
+            moduli |= {min(n, 16) for n in slots if isinstance(n, int)}
+        lag = max([s.in_flight for s in statements if isinstance(s, Wait)], default=0)
+        return min(max(math.lcm(*moduli) + max([lag, *moduli]) + 1, _FEWEST_TRIPS), _MOST_TRIPS)

@@ -1,0 +1,159 @@
+"""Turns a wait for a token into a wait for a count: the groups committed since, on the path with fewest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from plait.base.errors import TraceError
+from plait.base.sizes import Size, bounds
+from plait.base.source import Line
+from plait.graph.ir import Constant, Node, SizeValue
+from plait.tiles.ir import (
+    Commit,
+    Cond,
+    Loop,
+    Region,
+    Stage,
+    Step,
+    TileKernel,
+    Values,
+    Wait,
+    While,
+    flatten,
+    region,
+    walk,
+)
+
+_FOLLOWED_TRIPS = 8  # of those that a loop is sure to make; carried tokens have settled long before
+
+
+class _Age(NamedTuple):
+    """`queues` are those that a token may be of, with None if the value may be no token at all."""
+
+    queues: frozenset[int | None]
+    newer: int
+    group: str
+
+
+_NO_TOKEN = _Age(frozenset([None]), 0, "")
+_State: TypeAlias = dict[Node, _Age]
+
+
+def not_a_token(line: Line | None) -> TraceError:
+    return TraceError(
+        "this value is not always a token",
+        line,
+        "Pass what `async_commit` returned, unchanged. To start a carried token, commit an empty group.",
+    )
+
+
+def count_tokens(kernel: TileKernel) -> TileKernel:
+    if not any(isinstance(step, Wait) and step.token is not None for step in walk(kernel.body.steps)):
+        return kernel
+    flow = _Flow()
+    flow.through(kernel.body, {}, (), ())
+    return replace(kernel, body=flow.rebuilt(kernel.body))
+
+
+def _either(a: _Age, b: _Age) -> _Age:
+    return _Age(a.queues | b.queues, min(a.newer, b.newer), a.group if a.group == b.group else "")
+
+
+def _join(a: _State, b: _State) -> _State:
+    return {value: _either(a.get(value, _NO_TOKEN), b.get(value, _NO_TOKEN)) for value in a | b}
+
+
+def _renamed(state: _State, new: Values, old: Values) -> _State:
+    """The state in which the values `new` are what `old` were."""
+    moved = {to: state[value] for to, value in zip(new, old, strict=True) if value in state}
+    return {value: age for value, age in state.items() if value not in new} | moved
+
+
+def _trip_bounds(trips: Node) -> tuple[float, float]:
+    size: Size
+    match trips.op:
+        case Constant(size) | SizeValue(size):
+            return bounds(size)
+    return 0, float("inf")
+
+
+class _Flow:
+    def __init__(self) -> None:
+        self.waits: dict[Wait, _Age] = {}
+
+    def through(self, body: Region, state: _State, args: Values, results: Values) -> _State:
+        """The state after a region, whose params get `args` and whose results become `results`."""
+        inner = _renamed(state, body.params, args)
+        for step in flatten(body.steps):
+            inner = self.step(step, inner)
+        inner = _renamed(inner, results, body.results[: len(results)])
+        return {value: age for value, age in inner.items() if value in state or value in results}
+
+    def step(self, step: Step, state: _State) -> _State:
+        match step:
+            case Commit(token, queue, group):
+                aged = {v: age._replace(newer=age.newer + (queue in age.queues)) for v, age in state.items()}
+                return aged | {token: _Age(frozenset([queue]), 0, group)}
+            case Wait(token=Node() as token):
+                age = state.get(token, _NO_TOKEN)
+                self.waits[step] = _either(self.waits.get(step, age), age)
+            case Cond(results, _, if_true, if_false):
+                return _join(*[self.through(side, state, (), results) for side in (if_true, if_false)])
+            case Loop(results, _, trips, inits, body):
+                return self.loop(body, _renamed(state, results, inits), results, *_trip_bounds(trips))
+            case While(results, inits, test, body):
+                state = self.through(test, _renamed(state, results, inits), results, ())
+                return self.settled(state, results, body, test)
+        return state
+
+    def loop(self, body: Region, state: _State, carried: Values, least: float, most: float) -> _State:
+        if most <= 0:
+            self.settled(state, carried, body)  # its waits never run, but they need a queue
+            return state
+        for trip in range(int(min(max(least, 0), _FOLLOWED_TRIPS))):
+            before, state = state, self.through(body, state, carried, carried)
+            if trip + 1 == most:
+                return state
+        after = self.settled(state, carried, body)
+        if least > _FOLLOWED_TRIPS:  # every trip ages a token from outside alike
+            for value in after.keys() - carried:
+                more = (state[value].newer - before[value].newer) * (int(least) - _FOLLOWED_TRIPS)
+                after[value] = after[value]._replace(newer=after[value].newer + more)
+        return after
+
+    def settled(self, state: _State, carried: Values, body: Region, test: Region | None = None) -> _State:
+        """What holds after any number of trips. Counts only fall and sets only grow, so this ends."""
+        while True:
+            after = self.through(body, state, carried, carried)
+            after = _join(state, self.through(test, after, carried, ()) if test else after)
+            if after == state:
+                return after
+            state = after
+
+    def rebuilt(self, body: Region) -> Region:
+        return region(body.params, map(self.counted, body.steps), body.results)
+
+    def counted(self, step: Step) -> Step:
+        match step:
+            case Wait(token=Node()):
+                (queue, *others), newer, group = self.waits[step]
+                if queue is None or None in others:
+                    raise not_a_token(step.line)
+                if others:
+                    listed = " or ".join(sorted(map(str, (queue, *others))))
+                    raise TraceError(
+                        f"this token may be of queue {listed}, but a wait is for one queue",
+                        step.line,
+                        "Keep a token for each queue.",
+                    )
+                return replace(step, queue=queue, in_flight=newer, token=None, needs=group)
+            case Stage(steps=steps):
+                return replace(step, steps=tuple(map(self.counted, steps)))
+            case Loop(body=body):
+                return replace(step, body=self.rebuilt(body))
+            case While(test=test, body=body):
+                return replace(step, test=self.rebuilt(test), body=self.rebuilt(body))
+            case Cond(if_true=if_true, if_false=if_false):
+                return replace(step, if_true=self.rebuilt(if_true), if_false=self.rebuilt(if_false))
+        return step
