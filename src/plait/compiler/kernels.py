@@ -168,9 +168,13 @@ def scheduled_code(
 
     layouts = [strides.get(node) for node in fusion.inputs]
     key = disk.key(format_graph(fusion), repr(target), repr(steps), repr(layouts))
+    return Code(fusion, target, load(key, lowered, target), lowered)
+
+
+def load(key: str, lowered: Callable[[], Kernel], target: Target) -> jit.Loaded:
+    """The machine code for a key of the disk cache. `lowered` is called only if no cache has it."""
     with _lock:
-        loaded, _ = _cached(key) or _compile(key, lowered(), target, "")
-    return Code(fusion, target, loaded, lowered)
+        return (_cached(key) or _compile(key, lowered(), target, ""))[0]
 
 
 def _lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:

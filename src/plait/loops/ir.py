@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from plait.base.sizes import Shape, Size, Symbol, at_most, dot
+from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, dot, evaluate
 from plait.base.source import Line
 from plait.loops.expr import Buffer, Expr, Var
 
@@ -39,6 +39,15 @@ class Array:
     shape: Shape
     strides: Shape
     offset: Size = 0
+
+    @staticmethod
+    def packed(buffer: Buffer, shape: Shape) -> Array:
+        return Array(buffer, shape, dense_strides(shape))
+
+    @property
+    def whole(self) -> Window:
+        """All of an array whose shape is constant."""
+        return Window(self, (0,) * len(self.shape), tuple(evaluate(extent, {}) for extent in self.shape))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +70,30 @@ class Window:
     @property
     def margins(self) -> list[Size]:
         """All of it is within the array if none of these is negative. Those that never are, are left out."""
-        extents = (1,) * (len(self.starts) - len(self.shape)) + self.shape
+        return self.margins_of(self.shape)
+
+    def margins_of(self, extents: Shape) -> list[Size]:
+        """The margins of a corner of it, with these extents."""
+        extents = (1,) * (len(self.starts) - len(extents)) + extents
         axes = zip(self.starts, extents, self.array.shape, strict=True)
         sides = [side for start, extent, limit in axes for side in (start, limit - start - extent)]
         return [side for side in dict.fromkeys(sides) if not at_most(0, side)]
+
+    def part(self, point: Shape, shape: tuple[int, ...]) -> Window:
+        """The tile of `shape` that starts at one of its elements."""
+        steps = (0,) * (len(self.starts) - len(point)) + point
+        return Window(self.array, tuple(a + b for a, b in zip(self.starts, steps, strict=True)), shape)
+
+    def at(self, point: Shape) -> Size:
+        """Where one of its elements is."""
+        return self.offset + dot(point, self.strides)
+
+    def transposed(self, order: tuple[int, ...]) -> Window:
+        lead, old = len(self.starts) - len(self.shape), self.array
+        axes = [*range(lead), *[lead + axis for axis in order]]
+        shape, strides, starts = (tuple(of[k] for k in axes) for of in (old.shape, old.strides, self.starts))
+        array = Array(old.buffer, shape, strides, old.offset)
+        return Window(array, starts, tuple(self.shape[axis] for axis in order))
 
 
 @dataclass(frozen=True, slots=True)

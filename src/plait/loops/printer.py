@@ -94,8 +94,8 @@ class _Printer:
             case Commit(queue, group):
                 say(f"{group and group + ' = '}async_commit({queue})")
             case Wait(queue, in_flight, engine, needs):
-                where = "" if engine is None else f" on queue {engine}"
-                say(f"async_wait({queue}, in_flight={in_flight}){where}{needs and ' for ' + needs}")
+                who = "" if engine is None else f" on queue {engine}"
+                say(f"async_wait({queue}, in_flight={in_flight}){who}{needs and ' for ' + needs}")
             case Bind(symbol):
                 say(f"{symbol} = {texts[0]}")
             case Redirect(buffer, _, source, offset, otherwise):
@@ -150,7 +150,7 @@ class _Printer:
 
 
 def _window(window: Window) -> str:
-    """Like `a{(m, k) by (k, 1)}[(i, 0) + (64, 32)]`: the array's shape and strides, the tile's place and shape."""
+    """Like `a{(m, k) by (k, 1)}[(i, 0) + (64, 32)]`: shape and strides, then the tile's place and shape."""
     array = window.array
     moved = f" at {array.offset}" if array.offset != 0 else ""
     whole = array.shape == window.shape and all(start == 0 for start in window.starts)

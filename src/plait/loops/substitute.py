@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 
 from plait.base import sizes
+from plait.base.dtypes import BOOL
 from plait.base.sizes import Size, Symbol
 from plait.loops.expr import Buffer, Const, Expr, Holds, Index, Load, Prim, const, holds, index, load, rewrite
 from plait.loops.ir import (
@@ -44,6 +46,11 @@ def fold(expr: Expr) -> Expr:
 
 def both(mask: Expr | None, condition: Expr) -> Expr:
     return condition if mask is None else fold(mask & condition)
+
+
+def all_hold(margins: Iterable[Size]) -> Expr:
+    """Whether none of them is negative."""
+    return reduce(both, map(holds, dict.fromkeys(margins)), const(True, BOOL))
 
 
 def live(statement: Statement) -> Block:

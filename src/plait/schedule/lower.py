@@ -7,16 +7,15 @@ from dataclasses import replace
 from itertools import cycle
 from types import MappingProxyType
 
-import numpy as np
-
 from plait.base.dag import postorder
-from plait.base.dtypes import BOOL, DType
+from plait.base.dtypes import DType
 from plait.base.sizes import Shape, Size, Symbol, as_atom, at_most, dense_strides, dot, product, substitute
+from plait.graph.constants import constant_value
 from plait.graph.indexing import Element, piece_starts, result_dimensions
 from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
 from plait.graph.ops import scalar_form
 from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
-from plait.loops.expr import Buffer, Expr, const, holds, index, load, select
+from plait.loops.expr import Buffer, Expr, holds, index, load, select
 from plait.loops.ir import (
     Accumulate,
     Block,
@@ -256,15 +255,8 @@ class _Lowering:
     def apply(self, element: Element, args: list[Expr], point: dict[Symbol, Size]) -> Expr:
         nest, dtype = self.flow[element.node], element.node.dtype
         match nest.op:
-            case Constant(int()) as constant:
-                return const(constant.value(dtype), dtype)
-            case Constant(bits):
-                whole = index(bits)
-                return (
-                    whole.ne(0)
-                    if dtype == BOOL
-                    else whole.cast(np.dtype(f"i{dtype.itemsize}")).bitcast(dtype)
-                )
+            case Constant() as constant:
+                return constant_value(constant, dtype)
             case SizeValue(size):
                 return index(size)
             case Map(name):

@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Symbol, dense_strides
+from plait.base.sizes import Shape, Size, Symbol, dense_strides
 from plait.base.source import Line
-from plait.graph.ir import Input, Node
+from plait.graph.ir import Constant, Input, Node, SizeValue
 from plait.loops.ir import Array, Pipeline
 
 Values: TypeAlias = tuple[Node, ...]
@@ -246,8 +246,8 @@ def defines(step: Step) -> Values:
     return ()
 
 
-def uses(step: Step) -> Values:
-    """The values that a step reads, its regions' captures included."""
+def operands(step: Step) -> Values:
+    """The values that a step itself reads."""
     found: tuple[Node | None, ...] = ()
     match step:
         case Node(args=args):
@@ -266,8 +266,20 @@ def uses(step: Step) -> Values:
             found = (value,)
         case Wait(token=token):
             found = (token,)
-    captured = [value for inner in regions(step) for value in inner.captures]
-    return (*[value for value in found if value is not None], *captured)
+    return tuple(value for value in found if value is not None)
+
+
+def uses(step: Step) -> Values:
+    """Its operands and its regions' captures."""
+    return (*operands(step), *[value for inner in regions(step) for value in inner.captures])
+
+
+def as_size(value: Node) -> Size | None:
+    """An offset or a trip count, unless it depends on data."""
+    match value.op:
+        case Constant(size) | SizeValue(size):
+            return size
+    return None
 
 
 def region(params: Iterable[Node], steps: Iterable[Step], results: Iterable[Node]) -> Region:

@@ -1,0 +1,15 @@
+"""The last steps from vectorised loops to what a target takes, which fusions and tile kernels share."""
+
+from __future__ import annotations
+
+from plait.cpu.target import Target
+from plait.cpu.tiles import expand_tiles
+from plait.loops.ir import Kernel
+from plait.loops.verify import verify_kernel
+
+
+def for_target(kernel: Kernel, target: Target) -> Kernel:
+    if not target.simulated:
+        kernel = expand_tiles(kernel, target)
+    verify_kernel(kernel)
+    return kernel

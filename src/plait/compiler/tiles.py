@@ -1,0 +1,56 @@
+"""Finds the machine code for a kernel of the tile language."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from plait.compiler.backend import for_target
+from plait.compiler.kernels import load
+from plait.cpu import jit
+from plait.cpu.target import Target
+from plait.loops.ir import Kernel
+from plait.runtime import disk
+from plait.sim.code import simulated_code
+from plait.tiles.ir import TileKernel
+from plait.tiles.lower import lower_tiles
+from plait.tiles.printer import format_tiles
+
+
+@dataclass(frozen=True)
+class TileCode:
+    """Code from a cache is lowered, or even traced, only if somebody asks for its text."""
+
+    target: Target
+    loaded: jit.Loaded
+    trace: Callable[[], TileKernel]
+    lower: Callable[[], Kernel]
+
+    @property
+    def text(self) -> str:
+        return format_tiles(self.trace())
+
+    @property
+    def loops(self) -> Kernel:
+        return self.lower()
+
+
+def tile_code(kernel: TileKernel, target: Target) -> TileCode:
+    """Its buffers are the kernel's arrays, and its sizes the kernel's."""
+    return described_code(format_tiles(kernel), lambda: kernel, target)
+
+
+def described_code(description: str, trace: Callable[[], TileKernel], target: Target) -> TileCode:
+    """The same, where equal descriptions mean equal kernels, so that a cache can save the trace too."""
+    traced = cache(trace)
+
+    @cache
+    def lowered() -> Kernel:
+        return for_target(lower_tiles(traced(), target, in_place=not target.simulated), target)
+
+    if target.simulated:  # not cached: its errors quote lines, which the description leaves out
+        return TileCode(target, simulated_code(lowered()), traced, lowered)
+    return TileCode(
+        target, load(disk.key("tiles", description, repr(target)), lowered, target), traced, lowered
+    )

@@ -1,0 +1,176 @@
+"""Spells a `Copy` in vector loads and stores. A tile that touches no edge runs code without any test."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from plait.base.dtypes import BOOL
+from plait.base.sizes import Shape, Size
+from plait.cpu.target import Target
+from plait.loops.expr import Const, Expr, const, holds, index, load, select, shuffle
+from plait.loops.ir import Array, Block, Copy, If, Store, Window
+from plait.loops.nests import nest, when
+from plait.loops.substitute import all_hold, both, fold, live
+
+_HALF_BYTES = 16  # shuffles are fastest within the parts of a register that are this wide
+
+
+def expand_copy(copy: Copy, target: Target) -> Block:
+    """It also converts, should the windows differ in dtype."""
+    if 0 in copy.source.shape:
+        return ()
+    margins = [*copy.source.margins, *copy.target.margins]
+    return when(margins, lambda: _interior(copy, target), lambda: _Vectors(copy, edges=True).loops(target))
+
+
+def _interior(copy: Copy, target: Target) -> Block:
+    source, dest = copy.source, copy.target
+    if copy.mask is None:
+        source, dest = _merged(source, dest)
+        copy, itemsize = replace(copy, source=source, target=dest), dest.array.buffer.dtype.itemsize
+        lanes, depth = target.vector_bytes // itemsize, _HALF_BYTES // itemsize
+        if itemsize > 1 and 1 in source.strides and 1 in dest.strides:
+            across, along = source.strides.index(1), dest.strides.index(1)
+            if across != along and dest.shape[along] % lanes == 0 and dest.shape[across] % depth == 0:
+                return _transposing(copy, along, across, lanes, depth)
+    return _Vectors(copy, edges=False).loops(target)
+
+
+def _merged(source: Window, dest: Window) -> tuple[Window, Window]:
+    """The same elements of two interior windows, with as few axes as will do."""
+    axes: list[tuple[int, Size, Size]] = []
+    for extent, first, second in zip(source.shape, source.strides, dest.strides, strict=True):
+        if axes and axes[-1][1:] == (first * extent, second * extent):
+            axes[-1] = axes[-1][0] * extent, first, second
+        elif extent != 1:
+            axes.append((extent, first, second))
+    shape = tuple(extent for extent, _, _ in axes)
+    return (
+        Array(source.array.buffer, shape, tuple(axis[1] for axis in axes), source.offset).whole,
+        Array(dest.array.buffer, shape, tuple(axis[2] for axis in axes), dest.offset).whole,
+    )
+
+
+def _moved(point: Shape, steps: dict[int, int]) -> Shape:
+    return tuple(at + steps.get(axis, 0) for axis, at in enumerate(point))
+
+
+def _transposing(copy: Copy, along: int, across: int, lanes: int, depth: int) -> Block:
+    """Each part of a register is loaded from a row of its own, so no shuffle need cross between the parts."""
+    source, dest = copy.source, copy.target
+    steps = [{along: lanes, across: depth}.get(axis, 1) for axis in range(len(dest.shape))]
+
+    def square(counts: Shape) -> Block:
+        corner = tuple(count * step for count, step in zip(counts, steps, strict=True))
+        vectors = []
+        for first in range(depth):
+            rows = [source.at(_moved(corner, {along: row})) for row in range(first, lanes, depth)]
+            parts: list[Expr] = [load(source.array.buffer, index(row, 1, depth)) for row in rows]
+            while len(parts) > 1:
+                parts = [
+                    shuffle(range(2 * a.lanes), a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            vectors.append(parts[0].cast(dest.array.buffer.dtype))
+        half = depth // 2
+        low = [lane // depth * depth + lane % depth // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for _ in range(depth.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [shuffle([pick + skip for pick in low], a, b) for a, b in pairs for skip in (0, half)]
+        places = [index(dest.at(_moved(corner, {across: k})), 1, lanes) for k in range(depth)]
+        return tuple(
+            Store(dest.array.buffer, at, x, None, copy.line) for at, x in zip(places, vectors, strict=True)
+        )
+
+    return nest("copy", tuple(extent // step for extent, step in zip(dest.shape, steps, strict=True)), square)
+
+
+@dataclass
+class _Vectors:
+    """Moves one vector at a time, along the axis that is contiguous if any is."""
+
+    copy: Copy
+    edges: bool
+    axis: int = 0
+
+    def loops(self, target: Target) -> Block:
+        copy = self.copy
+        if not copy.source.shape:
+            column = [w and _with_an_axis(w) for w in (copy.source, copy.target, copy.mask)]
+            assert column[0] is not None and column[1] is not None
+            self.copy = copy = Copy(column[0], column[1], copy.fill, column[2], copy.line)
+        shape, source, dest = copy.source.shape, copy.source, copy.target
+        self.axis = axis = max(
+            range(len(shape)), key=lambda k: (shape[k] > 1, dest.strides[k] == 1, source.strides[k] == 1, k)
+        )
+        lanes = min(2 * target.vector_bytes // dest.array.buffer.dtype.itemsize, 32)
+        full, rest = divmod(shape[axis], lanes)
+
+        def row(point: Shape) -> Block:
+            def at(first: Size) -> Shape:
+                return (*point[:axis], first, *point[axis + 1 :])
+
+            body = nest("vector", (full,), lambda step: self.vector(at(step[0] * lanes), lanes))
+            return body + (self.vector(at(full * lanes), rest) if rest else ())
+
+        return nest("copy", (*shape[:axis], 1, *shape[axis + 1 :]), row)
+
+    def vector(self, point: Shape, lanes: int) -> Block:
+        copy = self.copy
+        source, dest = (
+            _Run(window, point, self.axis, lanes, self.edges) for window in (copy.source, copy.target)
+        )
+        chosen = None if copy.mask is None else _Run(copy.mask, point, self.axis, lanes, False).read(None)
+        value, mask = source.read(copy.fill), None
+        if chosen is not None and copy.fill is not None:
+            value = select(chosen, value, copy.fill)
+        elif copy.fill is None:
+            mask = (
+                chosen
+                if isinstance(source.whole, Const) and source.whole.value
+                else both(chosen, source.lanes)
+            )
+        buffer = copy.target.array.buffer
+        store = Store(buffer, dest.index, value.cast(buffer.dtype), mask, copy.line)
+        partly = live(If(dest.touched, live(replace(store, mask=both(mask, dest.lanes)))))
+        return live(If(dest.whole, live(store), partly))
+
+
+def _with_an_axis(scalar: Window) -> Window:
+    old = scalar.array
+    return Window(
+        Array(old.buffer, (*old.shape, 1), (*old.strides, 1), old.offset), (*scalar.starts, 0), (1,)
+    )
+
+
+class _Run:
+    """A vector's worth of a window: whether it is `whole` or `touched` at all, and which `lanes` exist."""
+
+    def __init__(self, window: Window, point: Shape, axis: int, lanes: int, edges: bool) -> None:
+        self.buffer = window.array.buffer
+        self.index = index(window.at(point), window.strides[axis], lanes)
+        self.whole: Expr = const(True, BOOL)
+        self.touched, self.lanes = self.whole, self.whole
+        if edges and window.margins:
+            part = window.part(point, tuple(lanes if k == axis else 1 for k in range(len(point))))
+            self.whole = all_hold(part.margins)
+            along = len(part.starts) - len(point) + axis
+            start, limit = part.starts[along], window.array.shape[along]
+            others = [
+                side
+                for k, (at, n) in enumerate(zip(part.starts, window.array.shape, strict=True))
+                if k != along
+                for side in (at, n - 1 - at)
+            ]
+            self.touched = all_hold([*others, start + lanes - 1, limit - 1 - start])
+            sides = holds(start, 1, lanes), holds(limit - 1 - start, -1, lanes)
+            self.within = reduce(both, sides)
+            self.lanes = both(all_hold(others), self.within)
+
+    def read(self, fill: Expr | None) -> Expr:
+        plain = load(self.buffer, self.index)
+        if isinstance(self.whole, Const) and self.whole.value:
+            return plain
+        fill = const(0, self.buffer.dtype) if fill is None else fill
+        masked = fold(select(self.within, fold(load(self.buffer, self.index, self.within)), fill))
+        return fold(select(self.whole, plain, fold(select(self.touched, masked, fill, lazy=True)), lazy=True))
