@@ -1,5 +1,6 @@
 """Plait runs NumPy functions as fused, vectorised, threaded native code."""
 
+from plait import operations  # noqa: F401 (it gives Tensor and TensorAsync their operators)
 from plait.base.errors import (
     DeviceError,
     FallbackWarning,
@@ -15,9 +16,14 @@ from plait.fuse import fuse
 from plait.hand.fusion import Fusion
 from plait.hand.schedule import Schedule
 from plait.hand.welford import welford
+from plait.profiling import Profile, profile
 from plait.program import Program
 from plait.runtime.threads import set_num_threads
 from plait.schedule.schedule import Stage
+from plait.streams.op import launch_op, op
+from plait.streams.promise import TensorAsync
+from plait.streams.stream import Stream
+from plait.streams.tensor import Tensor, tensor
 
 __version__ = "0.1.0"
 
@@ -27,6 +33,7 @@ __all__ = [
     "Fusion",
     "LaunchError",
     "PlaitError",
+    "Profile",
     "Program",
     "RaceError",
     "Schedule",
@@ -34,9 +41,16 @@ __all__ = [
     "ShapeError",
     "Spec",
     "Stage",
+    "Stream",
+    "Tensor",
+    "TensorAsync",
     "TraceError",
     "__version__",
     "fuse",
+    "launch_op",
+    "op",
+    "profile",
     "set_num_threads",
+    "tensor",
     "welford",
 ]

@@ -6,14 +6,17 @@ import functools
 import itertools
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from plait import launched
+from plait.base import events
 from plait.base.errors import PlaitError, TraceError
+from plait.base.sizes import Symbol
 from plait.base.source import Line
 from plait.capture import classes, trust
 from plait.capture.arrays import run_plain
@@ -23,6 +26,9 @@ from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
 from plait.cpu.target import named_target
 from plait.runtime.launch import runner
+from plait.runtime.observe import name_kernels
+from plait.streams.dispatch import first_promise
+from plait.streams.tensor import wrapped
 from plait.trace import Trace, Tracer
 from plait.trace.dispatch import OUTSIDE
 
@@ -37,7 +43,7 @@ _STAND_INS = ("Traced", "Number", "Opaque")
 class Entry:
     """If the guards hold, both functions run the call. If not, `probe` returns MISSING, and `enter` asks on.
 
-    `compiled` is None if the call runs as plain NumPy.
+    `compiled` is None if the call runs as plain NumPy, or is a launch.
     """
 
     enter: Callable[..., Any]
@@ -77,6 +83,7 @@ class Failure:
         return error
 
     def fallback(self, function: Callable[..., Any], miss: Miss) -> Entry:
+        _require_no_launch(self.guards)
         plain = self.guards.name(functools.partial(run_plain, function))
         return _entry(self.guards, [f"return {plain}(*args, **kwargs)"], miss, None)
 
@@ -108,12 +115,18 @@ def build(
     *,
     ahead: bool = False,
     target: str = "cpu",
+    name: str = "",
 ) -> Entry | Failure:
-    """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code."""
+    """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code.
+
+    With a TensorAsync among the arguments, the entry launches, and compiling is left to the device thread.
+    """
+    first = first_promise((args, kwargs))
 
     def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
-        with Tracer() as tracer:
-            mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers)
+        with events.span("trace", name), Tracer() as tracer:
+            launching = first is not None
+            mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, launching=launching)
             try:
                 with mirror.substitutes.quietly():
                     return mirror, _trace(mirror, function, args, kwargs)
@@ -133,7 +146,20 @@ def build(
         return traced
     mirror.functions.flush()
     trace, results = traced
-    compiled = compile_graph(trace.graph, named_target(target), alone=ahead)
+    _require_condition(mirror, trace)
+    if first is not None:
+        if target == "eager":
+            body = launched.eager_body(mirror, results, first, args, name, function)
+        else:
+            body = launched.body(
+                mirror, results, first, args, name, lambda: _bound(trace, _compile(trace, target, name), {})
+            )
+        return _entry(mirror.guards, body, miss, None)
+    if mirror.export is wrapped and any(
+        isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())
+    ):
+        _require_no_launch(mirror.guards)
+    compiled = _compile(trace, target, name, alone=ahead)
     call = _call(mirror, trace, compiled)
     if results.lines == ["r0 = out[0]"]:
         return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)
@@ -172,17 +198,39 @@ def _outside_the_mirror(error: Exception) -> Exception:
     return real.with_traceback(error.__traceback__)
 
 
-def _call(mirror: Mirror, trace: Trace, compiled: Compiled) -> str:
-    """The expression for the traced leaves. It adds the last guard: the trace's own condition."""
-    guards, symbols, plan = mirror.guards, tuple(mirror.sizes), compiled.plan
-    inputs = "".join(f"{source.name}, " for source in mirror.inputs)
+def _compile(trace: Trace, target: str, name: str, alone: bool = False) -> Compiled:
+    with events.span("compile", name):
+        compiled = compile_graph(
+            trace.graph, named_target("cpu" if target == "eager" else target), alone=alone
+        )
+    name_kernels(compiled.plan, name)
+    return compiled
+
+
+def _bound(trace: Trace, compiled: Compiled, sizes: Mapping[Symbol, int]) -> Callable[..., Sequence[Any]]:
+    return trace.bind(runner(compiled.plan, sizes) if trace.graph.outputs else None, sizes)
+
+
+def _require_no_launch(guards: Guards) -> None:
+    """An item of a dict that the trace did not read has no guard of its own."""
+    guards.require(f"{guards.name(first_promise)}((args, kwargs)) is None")
+
+
+def _require_condition(mirror: Mirror, trace: Trace) -> None:
+    """The last guard is the trace's own."""
     if trace.condition is not None:
+        guards, inputs = mirror.guards, "".join(f"{source.name}, " for source in mirror.inputs)
         sizes = ", ".join(f"{guards.name(symbol)}: {value}" for symbol, value in mirror.sizes.items())
         guards.require(f"{guards.name(trace.condition)}(({inputs}), {{{sizes}}})")
 
+
+def _call(mirror: Mirror, trace: Trace, compiled: Compiled) -> str:
+    """The expression for the traced leaves."""
+    guards, symbols = mirror.guards, tuple(mirror.sizes)
+    inputs = "".join(f"{source.name}, " for source in mirror.inputs)
+
     def bind(*values: int) -> Callable[..., Any]:
-        sizes = dict(zip(symbols, values, strict=True))
-        return trace.bind(runner(plan, sizes) if trace.graph.outputs else None, sizes)
+        return _bound(trace, compiled, dict(zip(symbols, values, strict=True)))
 
     if not symbols:
         return f"{guards.name(bind())}({inputs})"

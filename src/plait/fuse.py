@@ -10,11 +10,13 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
+from plait import launched
 from plait.base.errors import FallbackWarning, PlaitError, TraceError
+from plait.base.events import name_of
 from plait.base.source import Line, user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
@@ -22,6 +24,10 @@ from plait.capture.mirror import History, Inlined
 from plait.capture.spec import Spec
 from plait.entry import Entry, Failure, build
 from plait.program import FusedProgram, Program, arrays_in, spec_of
+from plait.streams.dispatch import first_promise
+from plait.streams.host import map_leaves
+from plait.streams.overloaded import Overloaded
+from plait.streams.promise import TensorAsync
 from plait.trace import current
 
 P = ParamSpec("P")
@@ -42,6 +48,8 @@ def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
     kind: Any = type(value)
     if kind is np.ndarray:
         return value.shape, value.dtype
+    if kind is TensorAsync:
+        return kind, value._layout
     if kind is int or kind is str or kind is bool:
         return kind, value
     if depth and (kind is tuple or kind is list or kind is dict):
@@ -60,15 +68,13 @@ def _checked_target(target: object, origin: str = "") -> str:
     return str(target)
 
 
-class Fused(Inlined, Generic[P, R]):
+class Fused(Inlined, Overloaded[P, R]):
     """A function that runs as fused native code. `plait.fuse` makes it."""
 
     if TYPE_CHECKING:
         __name__: str
         __qualname__: str
         __wrapped__: Callable[P, R]
-
-        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
     else:
         # Python finds __call__ on the class. As a slot it leads straight to the last entry that was used,
@@ -136,7 +142,7 @@ class Fused(Inlined, Generic[P, R]):
         return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))
 
     def _go_to(self, function: Callable[..., Any]) -> None:
-        self.__call__ = function  # type: ignore[method-assign]
+        self.__call__ = function
 
     def _variant(self, strict: bool, target: str | None) -> Fused[P, R]:
         if (strict, target) == (self._strict, self._target):
@@ -160,20 +166,20 @@ class Fused(Inlined, Generic[P, R]):
     def _lock(self) -> threading.RLock:
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
+    def _build(self, args: Any, kwargs: Any, history: History, ahead: bool = False) -> Entry | Failure:
+        target, name = self._chosen_target(), name_of(self if hasattr(self, "__name__") else self.__wrapped__)
+        return build(
+            self.__wrapped__, args, kwargs, history, self._dispatch, ahead=ahead, target=target, name=name
+        )
+
     def _ahead(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         # A history of its own keeps the code independent of earlier calls.
-        built = build(
-            self.__wrapped__,
-            args,
-            kwargs,
-            History(),
-            self._dispatch,
-            ahead=True,
-            target=self._chosen_target(),
-        )
+        args, kwargs = map_leaves(lambda a: spec_of(a) if type(a) is TensorAsync else a, (args, kwargs))
+        built = self._build(args, kwargs, History(), ahead=True)
         if isinstance(built, Failure):
             raise built.refusal() if built.blames_tracing else built.error
-        if not any(type(a) is Spec for _, a in arrays_in({"": (args, kwargs)})):
+        has_specs = any(type(a) is Spec for _, a in arrays_in({"": (args, kwargs)}))
+        if not has_specs and self._chosen_target() != "eager":
             with self._lock():
                 self._add((_key(args), _key(kwargs)), built)
         return built
@@ -182,7 +188,8 @@ class Fused(Inlined, Generic[P, R]):
         """Every call that the last entry does not fit."""
         if current() is not None:
             return self.__wrapped__(*args, **kwargs)
-        if self._chosen_target() == "eager":
+        launching = first_promise((args, kwargs)) is not None  # There is no plain form to fall back to.
+        if self._chosen_target() == "eager" and not launching:
             return self._plain(args, kwargs)
         key, traces = (_key(args), _key(kwargs)), 0
         while True:
@@ -194,24 +201,24 @@ class Fused(Inlined, Generic[P, R]):
             with self._lock():
                 if self._entries.get(key, ()) is not tried:
                     continue  # another thread has made an entry meanwhile
-                if self._pause:
+                if self._pause and not launching:
                     self._pause -= 1
                     break
                 if (traces := traces + 1) > _MOST_TRACES:
-                    self._give_up(TraceError(_RESTLESS, user_line(), "Pass it as an argument."))
+                    restless = TraceError(_RESTLESS, user_line(), "Pass it as an argument.")
+                    if launching:
+                        raise restless
+                    self._give_up(restless)
                     break
-                built = build(
-                    self.__wrapped__,
-                    args,
-                    kwargs,
-                    self._history,
-                    self._dispatch,
-                    target=self._chosen_target(),
-                )
+                built = self._build(args, kwargs, self._history)
                 if isinstance(built, Entry):
                     self._add(key, built)
                     self._repeats = 0
                     continue
+                if launching:
+                    if built.blames_tracing:
+                        raise launched.refusal(built.refusal()) from built.error.__cause__
+                    raise built.error
                 if isinstance(built.error, TraceError):
                     self._fall_back(key, built)
                     break

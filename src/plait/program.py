@@ -14,10 +14,10 @@ from plait.capture.mirror import Inlined
 from plait.capture.spec import Spec
 from plait.compiler import Compiled, Kernel
 from plait.schedule.schedule import Stage
+from plait.streams.host import DEEPEST
+from plait.streams.promise import TensorAsync
 
 R_co = TypeVar("R_co", covariant=True)
-
-_DEEPEST = 32
 
 
 class Program(Inlined, ABC, Generic[R_co]):
@@ -97,11 +97,11 @@ def arrays_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The arrays and Specs among named arguments, each with its place."""
 
     def walk(place: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        if type(value) is Spec or arrays.is_array(value):
+        if type(value) in (Spec, TensorAsync) or arrays.is_array(value):
             yield place, value
         elif isinstance(value, tuple | list | dict) and depth:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from walk(f"{place}[{key!r}]", item, depth - 1)
 
     for name, value in arguments.items():
-        yield from walk(name, value, _DEEPEST)
+        yield from walk(name, value, DEEPEST)

@@ -9,17 +9,30 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import BF16, SHORT_NAMES
+from plait.streams.host import byte_strides, is_ready, made_ready, map_leaves
+from plait.streams.tensor import Tensor, wrapped
+from plait.streams.tensor import to_torch as to_tensor
 
-_DEEPEST = 32  # ends the walk of a container that holds itself
+__all__ = [
+    "byte_strides",
+    "is_array",
+    "is_ready",
+    "is_tensor",
+    "obstacle",
+    "prepared",
+    "run_plain",
+    "to_tensor",
+]
 
 
 def is_tensor(value: object) -> bool:
+    """Whether it is one of PyTorch's."""
     torch = sys.modules.get("torch")  # nobody has a tensor without having imported it
     return torch is not None and issubclass(type(value), getattr(torch, "Tensor", ()))
 
 
 def is_array(value: object) -> bool:
-    return issubclass(type(value), np.ndarray) or is_tensor(value)
+    return issubclass(type(value), np.ndarray | Tensor) or is_tensor(value)
 
 
 def _needs_grad(tensor: Any) -> bool:
@@ -45,6 +58,8 @@ def _view(array: Any) -> Any:
     """An ndarray that shares its memory."""
     if isinstance(array, np.ndarray):
         return array.view(np.ndarray)
+    if type(array) is Tensor:
+        return array.numpy()
     torch = sys.modules["torch"]
     if array.dtype is torch.bfloat16:
         return array.detach().resolve_neg().view(torch.int16).numpy().view(BF16)
@@ -54,7 +69,7 @@ def _view(array: Any) -> Any:
 def obstacle(array: Any) -> tuple[str, str] | None:
     """What keeps an array or a tensor from being fused, and the remedy."""
     if not isinstance(array, np.ndarray):
-        if found := _tensor_obstacle(array):
+        if type(array) is not Tensor and (found := _tensor_obstacle(array)):
             return found
         array = _view(array)
     if type(array) not in (np.ndarray, np.memmap):
@@ -65,64 +80,30 @@ def obstacle(array: Any) -> tuple[str, str] | None:
     return None
 
 
-def is_ready(array: Any) -> bool:
-    """Whether a kernel can read it where it is."""
-    if type(array) is not np.ndarray or not (array.dtype.isnative and array.flags.aligned):
-        return False
-    return array.flags.c_contiguous or all(
-        s % array.itemsize == 0 for n, s in zip(array.shape, array.strides, strict=True) if n > 1
-    )
-
-
 def prepared(array: Any) -> Any:
     """A view that kernels can read, or else a copy. It raises for a tensor that must not be fused."""
-    if not isinstance(array, np.ndarray) and (not array.is_cpu or _needs_grad(array)):
+    if not isinstance(array, np.ndarray | Tensor) and (not array.is_cpu or _needs_grad(array)):
         raise LookupError
-    view = _view(array)
-    return view if is_ready(view) else view.astype(view.dtype.newbyteorder("="), order="K")
-
-
-def byte_strides(array: Any) -> tuple[int, ...]:
-    """Its strides, with those that no element depends on replaced by what C order would give."""
-    strides, packed, empty = [], array.itemsize, not array.size
-    for extent, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):
-        strides.append(packed if empty or extent == 1 else stride)
-        packed = strides[-1] * max(extent, 1)
-    return tuple(reversed(strides))
-
-
-def to_tensor(value: Any) -> Any:
-    """An array or a NumPy scalar as a tensor, sharing its memory if PyTorch can. Other values pass."""
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    torch, array = sys.modules["torch"], np.asarray(value)
-    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
-        array = array.copy()
-    if array.dtype == BF16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def _map(change: Callable[[Any], Any], tree: Any, depth: int = _DEEPEST) -> Any:
-    """Containers in which nothing changes stay the very same, so that stores into them arrive."""
-    if not isinstance(tree, tuple | list | dict) or not depth:
-        return change(tree)
-    old = list(tree.values() if isinstance(tree, dict) else tree)
-    new = [_map(change, item, depth - 1) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return tree
-    if isinstance(tree, dict):
-        return dict(zip(tree, new, strict=True))
-    return list(new) if isinstance(tree, list) else tuple.__new__(type(tree), new)
+    return made_ready(_view(array))
 
 
 def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The function as NumPy runs it: on ndarrays in place of tensors, if all of them allow that."""
     tensors: dict[int, Any] = {}
-    if "torch" in sys.modules:
-        _map(lambda leaf: tensors.setdefault(id(leaf), leaf) if is_tensor(leaf) else leaf, (args, kwargs))
-    if not tensors or any(map(_tensor_obstacle, tensors.values())):
+
+    def note(leaf: Any) -> Any:
+        return tensors.setdefault(id(leaf), leaf) if type(leaf) is Tensor or is_tensor(leaf) else leaf
+
+    map_leaves(note, (args, kwargs))
+    ours = any(type(tensor) is Tensor for tensor in tensors.values())
+    if any(_tensor_obstacle(tensor) for tensor in tensors.values() if type(tensor) is not Tensor):
+        tensors = {key: tensor for key, tensor in tensors.items() if type(tensor) is Tensor}
+    if not tensors:
         return function(*args, **kwargs)
     views = {key: _view(tensor) for key, tensor in tensors.items()}
-    args, kwargs = _map(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
-    return _map(to_tensor, function(*args, **kwargs))
+    given = {id(view): tensors[key] for key, view in views.items() if type(tensors[key]) is Tensor}
+    args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
+    result = function(*args, **kwargs)
+    return map_leaves(
+        (lambda leaf: given[id(leaf)] if id(leaf) in given else wrapped(leaf)) if ours else to_tensor, result
+    )

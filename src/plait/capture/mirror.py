@@ -19,15 +19,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES
-from plait.base.errors import TraceError
+from plait.base.errors import LaunchError, TraceError
 from plait.base.sizes import Symbol
-from plait.base.source import Line
+from plait.base.source import Line, user_line
 from plait.capture import arrays, classes, trust
 from plait.capture.functions import Functions
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
 from plait.capture.substitutes import Substitutes, has_substitute
+from plait.streams.devices import CPU, require_device
+from plait.streams.op import Op
+from plait.streams.promise import TensorAsync
+from plait.streams.stream import Stream, snapshot
+from plait.streams.tensor import Tensor, wrapped
 from plait.trace import Tracer, current
 
 T = TypeVar("T")
@@ -74,10 +79,13 @@ class Mirror:
     """The stand-ins of one trace.
 
     `inputs` are the sources of the tracer's arrays and numbers, in order, and `sizes` are the expressions
-    that give each symbol its value. With `real_numbers`, every number is a constant of the trace.
+    that give each symbol its value. With `real_numbers`, every number is a constant of the trace. If it
+    is `launching`, `at_launch` has a template for each input that the queue gets a copy of.
     """
 
-    def __init__(self, tracer: Tracer, history: History, *, specs: bool, real_numbers: bool) -> None:
+    def __init__(
+        self, tracer: Tracer, history: History, *, specs: bool, real_numbers: bool, launching: bool = False
+    ) -> None:
         self.tracer, self.history, self.specs, self.real_numbers = tracer, history, specs, real_numbers
         self.guards = Guards()
         self.functions = Functions(self)
@@ -85,7 +93,9 @@ class Mirror:
         self.substitutes = Substitutes(self)
         self.inputs: list[Source] = []
         self.sizes: dict[Symbol, str] = {}
-        self.has_tensors = False
+        self.launching = launching
+        self.at_launch: dict[Source, str] = {}
+        self._kinds: set[tuple[str, bool]] = set()  # of the arrays that were met, and whether as arguments
         self._stand_ins: dict[int, tuple[Source, Any]] = {}
         self._origins: dict[int, tuple[Any, Source]] = {}
         self._alive: list[object] = []  # whatever the two are keyed on
@@ -94,6 +104,12 @@ class Mirror:
 
     def is_open(self) -> bool:
         return self.tracer is current()
+
+    @property
+    def export(self) -> Callable[[Any], Any] | None:
+        """What makes a result the same kind of array as the arguments. Failing those, as the Tensors read."""
+        kinds = {kind for kind, direct in self._kinds if direct} or {kind for kind, _ in self._kinds}
+        return wrapped if "plait" in kinds else arrays.to_tensor if "torch" in kinds else None
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         given = self.items(args, Source("args", "args", True, True), together=False)
@@ -143,6 +159,11 @@ class Mirror:
         kind, guards = type(value), self.guards
         if arrays.is_array(value):
             return self._array(value, source)
+        if kind is TensorAsync:
+            return self._promise(value, source)
+        if kind is Op or kind is Stream or value is Stream:
+            problem = f"{'a plait.op function' if kind is Op else 'a stream'} is never traced"
+            return self.opaque(value, source, problem, "Make the outer function a plait.op instead.")
         if kind is types.FunctionType and not trust.is_impure(value.__module__, value.__name__):
             return self.functions.copy(value, source)
         if issubclass(kind, types.ModuleType):
@@ -192,19 +213,40 @@ class Mirror:
 
     def _array(self, value: Any, source: Source) -> Any:
         guards, array, place = self.guards, value, source
-        if arrays.is_tensor(value):
-            self.has_tensors |= source.direct
-            if not self.has_tensors:
-                return self.opaque(value, source, *_complaint(value))
+        kind = "plait" if type(value) is Tensor else "torch" if arrays.is_tensor(value) else "numpy"
+        if kind == "torch" and not source.direct and ("torch", True) not in self._kinds:
+            return self.opaque(value, source, *_complaint(value))
+        self._kinds.add((kind, source.direct))
+        if kind == "torch" and (self.launching or self.export is wrapped):
+            require_device(value, CPU)
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])
-        if not arrays.is_ready(value):
+        if kind == "plait":
+            array, place = value._array, guards.step(source, "{}._array")
+        elif not arrays.is_ready(value):
             array, place = arrays.prepared(value), guards.step(source, "{1}({0})", arrays.prepared)
         strides = arrays.byte_strides(array)
         self._require_layout(place, array.shape, array.dtype, strides, array.strides)
         self.inputs.append(place)
+        if self.launching and source.direct and kind != "plait":
+            self.at_launch[place] = guards.name(snapshot) + "({})"
+            strides = arrays.byte_strides(np.empty_like(array))
         return self.tracer.array(array.shape, array.dtype, [stride // array.itemsize for stride in strides])
+
+    def _promise(self, value: TensorAsync, source: Source) -> Any:
+        if not self.launching:
+            raise LaunchError(
+                "the function reads a TensorAsync, but no argument is one, so the call is not a launch",
+                user_line(),
+                "Pass it as an argument, or in a tuple, a list or a dict.",
+            )
+        shape, dtype, strides, _ = layout = value._layout
+        self.guards.require(f"{source.name}._layout == {self.guards.name(layout)}")
+        if dtype not in SHORT_NAMES:
+            return self.opaque(value, source, f"a tensor of dtype {dtype} cannot be fused", "Cast it first.")
+        self.inputs.append(source)
+        return self.tracer.array(shape, dtype, [stride // dtype.itemsize for stride in strides])
 
     def _require_layout(
         self, source: Source, shape: object, dtype: object, strides: object, seen: object

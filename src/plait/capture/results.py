@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from plait.capture import arrays, classes, trust
+from plait.capture import classes, trust
 from plait.capture.mirror import Mirror
-from plait.trace import is_traced
+from plait.streams.host import is_numeric, made_ready
+from plait.streams.stream import snapshot
+from plait.streams.tensor import wrapped
+from plait.trace import Traced, is_traced
 
 _SEQUENCES = (tuple, list, set, frozenset)
 _MAPPINGS = (dict, collections.OrderedDict)
@@ -33,14 +36,20 @@ class Results:
             self.lines.append(f"{self._made[id(value)][1]} = {expression}")
         return self._made[id(value)][1]
 
+    def _leaf(self, value: object) -> str:
+        self.leaves.append(value)
+        return f"out[{len(self.leaves) - 1}]"
+
     def _expression(self, value: Any) -> str:
         mirror, name, kind = self._mirror, self._mirror.guards.name, type(value)
-        export = name(arrays.to_tensor) + "({})" if mirror.has_tensors else "{}"
-        if origin := mirror.origin(value):
-            return origin[1].name
+        export = name(mirror.export) + "({})" if mirror.export and not mirror.launching else "{}"
+        is_constant = kind is np.ndarray or issubclass(kind, np.generic)
+        if mirror.launching and is_constant and is_numeric(value.dtype):
+            return self._leaf(snapshot(made_ready(np.asarray(value))))
+        if (origin := mirror.origin(value)) and not (mirror.launching and type(value) is Traced):
+            return export.format(origin[1].name) if mirror.export is wrapped else origin[1].name
         if is_traced(value):
-            self.leaves.append(value)
-            return export.format(f"out[{len(self.leaves) - 1}]")
+            return export.format(self._leaf(value))
         if kind is np.ndarray and not value.dtype.hasobject:  # made from constants; the caller may change it
             return export.format(f"{name(value.copy('K'))}.copy('K')")
         if trust.is_constant(value) or kind is range:

@@ -14,16 +14,29 @@ from plait.base.dtypes import SHORT_NAMES, DType
 from plait.base.errors import ShapeError
 
 _MOST_AXES = 64  # NumPy's limit
+_DTYPES: dict[object, DType] = {
+    key: dtype for dtype in SHORT_NAMES for key in (dtype, dtype.name, dtype.type)
+}
+_PLAIN = frozenset(map(type, _DTYPES))
 
 
 @dataclass(frozen=True, init=False, slots=True)
 class Spec:
-    """Stands for an array in `compile`. An extent of `None` is known only at run time."""
+    """Stands for an array in `compile`, or describes a result. An extent of `None` is known only at run time."""
 
     shape: tuple[int | None, ...]
     dtype: DType
 
     def __init__(self, shape: Iterable[SupportsIndex | None] | SupportsIndex, dtype: DTypeLike) -> None:
+        if type(shape) is tuple and type(dtype) in _PLAIN and (known := _DTYPES.get(dtype)) is not None:
+            for extent in shape:  # quickly, since an op's `out` makes one at each launch
+                if type(extent) is not int or extent < 0:
+                    break
+            else:
+                if len(shape) <= _MOST_AXES:
+                    object.__setattr__(self, "shape", shape)
+                    object.__setattr__(self, "dtype", known)
+                    return
         given: Any = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         if not all(n is None or (isinstance(n, SupportsIndex) and type(n) is not bool) for n in given):
             raise TypeError(f"a Spec's shape holds ints and None, but got {shape!r}")

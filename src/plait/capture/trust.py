@@ -36,7 +36,7 @@ _IMPURE = {
     "fromfile fromregex genfromtxt get_printoptions getbufsize geterr geterrcall info load loadtxt "
     "memmap save savetxt savez savez_compressed set_printoptions setbufsize seterr seterrcall show_config "
     "show_runtime",
-    "plait": "set_num_threads",
+    "plait": "Profile Stream launch_op profile set_num_threads tensor",
     "statistics": "NormalDist kde_random",
 }
 _IMPURE_NAMES = frozenset((package, name) for package, names in _IMPURE.items() for name in names.split())

@@ -29,6 +29,8 @@
 @share = external global ptr    ; runs a loop on several threads; null until they are first needed
 @grow = external global i8      ; a Python function
 
+@observer = external global ptr  ; observe.py's; null unless a profile is open
+
 @ndarray = external global i8
 @byte_dtype = external global i8
 @type_error = external global i8
@@ -339,11 +341,26 @@ clear:
 call:
   %kernel = load ptr, ptr %kernel.at
   %sizes = load ptr, ptr %sizes.at
-  call void %kernel(ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)
+  call void @call_kernel(ptr %kernel, ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)
   %next.i = add i64 %i, 1
   br label %launches
 
 done:
+  ret void
+}
+
+define internal void @call_kernel(ptr %kernel, ptr %buffers, ptr %sizes, ptr %workspace, ptr %team) {
+entry:
+  %observer = load atomic ptr, ptr @observer monotonic, align 8
+  %unobserved = icmp eq ptr %observer, null
+  br i1 %unobserved, label %plain, label %observed
+
+plain:
+  call void %kernel(ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)
+  ret void
+
+observed:
+  call void %observer(ptr %kernel, ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)
   ret void
 }
 

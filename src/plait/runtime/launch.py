@@ -16,7 +16,7 @@ import numpy as np
 from plait.base.dtypes import U8
 from plait.base.errors import PlaitError
 from plait.base.sizes import Symbol, dense_strides, evaluate
-from plait.runtime import memory, native, threads
+from plait.runtime import memory, native, observe, threads
 from plait.runtime.calls import interleaved
 from plait.runtime.interpreted import interpreting_runner, is_interpreted
 from plait.runtime.plan import Allocation, Launch, Plan, Runner
@@ -132,7 +132,13 @@ def _start() -> Callable[[tuple[object, ...]], Runner]:
     with native.lock:
         if _bind is None:
             objects = {"byte_dtype": id(U8), "type_error": id(TypeError)}
-            imports = {**_numpy_functions(), **objects, **memory.IMPORTS, **threads.connect()}
+            imports = {
+                **_numpy_functions(),
+                **objects,
+                **memory.IMPORTS,
+                **observe.IMPORTS,
+                **threads.connect(),
+            }
             code = native.load(source(), ("launch", *memory.EXPORTS), imports)
             memory.connect(code)
             method = native.immortal(_MethodDefinition(b"launch", code.address("launch"), _METH_FASTCALL))

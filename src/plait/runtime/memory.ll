@@ -18,6 +18,13 @@ declare ptr @memmove(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
 declare i32 @posix_memalign(ptr, i64, i64)
 
+; Makes the pool NumPy's allocator in the current context, and returns the one before.
+define ptr @use_pool() {
+  %handler = load ptr, ptr @handler_capsule
+  %replaced = call ptr @PyDataMem_SetHandler(ptr %handler)
+  ret ptr %replaced
+}
+
 ; Takes the newest block that is at most a quarter too large: it is the likeliest to be in the cache.
 define ptr @pool_malloc(ptr %context, i64 %bytes) {
 entry:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from plait.cpu.jit import Loaded
 from plait.runtime import native
@@ -22,10 +26,12 @@ CONSTANTS = {
     "HUGE_PAGE_ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
     "IMPOSSIBLE_BYTES": 1 << 60,
 }
-EXPORTS = ("pool_malloc", "pool_calloc", "pool_realloc", "pool_free")
+_HANDLER = ("pool_malloc", "pool_calloc", "pool_realloc", "pool_free")
+EXPORTS = (*_HANDLER, "use_pool")
 
 _capsule = native.immortal(ctypes.py_object())
 IMPORTS = {"handler_capsule": ctypes.addressof(_capsule)}
+_pooled = contextvars.Context()  # in which NumPy allocates from the pool, once there is one
 
 
 class _Handler(ctypes.Structure):
@@ -34,15 +40,28 @@ class _Handler(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char * 127),
         ("version", ctypes.c_uint8),
-        *[(name, ctypes.c_void_p) for name in ("context", *EXPORTS)],
+        *[(name, ctypes.c_void_p) for name in ("context", *_HANDLER)],
     )
 
 
 def connect(code: Loaded) -> None:
     """Wrap the functions of memory.ll in the capsule that NumPy takes."""
-    handler = native.immortal(_Handler(b"plait", 1, None, *map(code.address, EXPORTS)))
+    global _pooled
+    handler = native.immortal(_Handler(b"plait", 1, None, *map(code.address, _HANDLER)))
     new = native.c_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
     _capsule.value = new(ctypes.addressof(handler), native.immortal(b"mem_handler"), None)
+    context = contextvars.Context()
+    context.run(native.c_function(code.address("use_pool"), ctypes.py_object))
+    _pooled = context
+
+
+def copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A packed copy in the array's own order of axes. A large one comes from the pool, as an output does."""
+    if array.nbytes < CONSTANTS["POOLED_BYTES"]:
+        return array.copy("K")
+    made = _pooled.copy().run(np.empty_like, array)
+    made[...] = array
+    return made
 
 
 def pack(sizes: Mapping[int, int], steps: Sequence[Iterable[int]]) -> tuple[dict[int, int], int]:

@@ -1,0 +1,142 @@
+"""What `out` promises of a function's results, and holding the function to it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.base.errors import ShapeError
+from plait.base.source import user_line
+from plait.runtime import memory
+from plait.streams.host import (
+    Array,
+    Layout,
+    essential_strides,
+    frozen,
+    is_frozen,
+    is_numeric,
+    laid_out,
+    map_leaves,
+    read_only,
+)
+from plait.streams.tensor import Tensor, host_array
+
+_CONTAINERS = (tuple, list, dict)
+_describe = operator.attrgetter("shape", "dtype", "strides")
+_REMEDY = "Return what `out` says, or correct `out`."
+
+
+def layouts(out: Any, device: str) -> list[Layout]:
+    """One for each result. They are packed in C order."""
+    if not isinstance(out, _CONTAINERS):
+        return [_layout(out, device)]
+    found: list[Layout] = []
+    map_leaves(lambda spec: found.append(_layout(spec, device)), out)
+    return found
+
+
+def _layout(spec: Any, device: str) -> Layout:
+    try:
+        shape, dtype = spec.shape, spec.dtype
+    except AttributeError:
+        raise TypeError(
+            f"`out` gives a Spec, anything with a shape and a dtype, or a tuple of those, but got {spec!r}"
+        ) from None
+    return _packed(tuple(shape), dtype, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed(shape: tuple[Any, ...], dtype: Any, device: str) -> Layout:
+    if any(extent is None or operator.index(extent) < 0 for extent in shape):
+        problem = f"`out` has the shape {shape}, but a result's extents must be known at the launch"
+        raise ShapeError(problem, user_line(), "Work them out from the shapes of the arguments.")
+    dtype = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    if not is_numeric(dtype):
+        raise TypeError(f"a Tensor holds bools and numbers, but `out` has the dtype {dtype}")
+    shape = tuple(map(operator.index, shape))
+    return Layout(shape, dtype.newbyteorder("="), essential_strides(shape, None, dtype.itemsize), device)
+
+
+def outline(out: Any) -> Any:
+    """The containers of `out` around None. Its leaves may be arrays, which must not be kept alive."""
+    return map_leaves(lambda _: None, out, copy=True)
+
+
+def filled(outline: Any, leaves: Sequence[Any]) -> Any:
+    rest = iter(leaves)
+    return map_leaves(lambda _: next(rest), outline, copy=True)
+
+
+def flattened(result: Any, outline: Any) -> list[Any]:
+    """The leaves of a result, in the order of the outline's."""
+    if outline is None:
+        return [result]
+    if not outline and result is None:
+        return []
+    if isinstance(outline, dict):
+        if not isinstance(result, dict) or result.keys() != outline.keys():
+            raise _contradiction(f"a dict with the keys {list(outline)}", result)
+        return [leaf for key, inner in outline.items() for leaf in flattened(result[key], inner)]
+    if not isinstance(result, tuple | list) or len(result) != len(outline):
+        raise _contradiction(f"{len(outline)} results", result)
+    return [leaf for item, inner in zip(result, outline, strict=True) for leaf in flattened(item, inner)]
+
+
+def _contradiction(promised: str, result: Any) -> ShapeError:
+    if isinstance(result, dict):
+        found = f"a dict with the keys {list(result)}"
+    elif isinstance(result, _CONTAINERS):
+        found = f"a {type(result).__name__} of {len(result)}"
+    elif hasattr(result, "shape") and hasattr(result, "dtype"):
+        found = f"shape {tuple(result.shape)} and dtype {result.dtype}"
+    else:
+        found = "None" if result is None else f"a value of type {type(result).__name__}"
+    return ShapeError(f"`out` promised {promised}, but the function returned {found}", None, _REMEDY)
+
+
+def checked(value: Any, layout: Layout) -> Array:
+    """A result as an ndarray, if it is what the layout promised."""
+    array = None
+    if type(value) in (bool, int, float, complex):
+        array = np.asarray(value, np.result_type(layout.dtype, value))
+    elif isinstance(value, Tensor | np.ndarray | np.generic) or hasattr(value, "__dlpack__"):
+        array = host_array(value, layout.device)
+    if array is None or array.shape != layout.shape or array.dtype != layout.dtype:
+        raise _contradiction(f"shape {layout.shape} and dtype {layout.dtype}", value)
+    return array
+
+
+def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
+    """Turn a launch's results, of which this list has the caller's only references, into frozen arrays.
+
+    A value must never change, so one is copied if anybody could still write to its memory: the function
+    may have returned a buffer that it fills again, or a view of the caller's Tensor.
+    """
+    for k, layout in enumerate(layouts):
+        if type(values[k]) is not np.ndarray or layout[:3] != _describe(values[k]):
+            values[k] = laid_out(checked(values[k], layout), layout)
+        if _is_private(values, k):
+            frozen(values[k])
+        elif is_frozen(values[k]):
+            values[k] = read_only(values[k])
+        else:
+            values[k] = frozen(laid_out(memory.copy(values[k]), layout))
+    return values
+
+
+def _is_private(arrays: list[Array], k: int) -> bool:
+    """Whether the list is the only way to this array's memory. `getrefcount` counts its own argument too."""
+    if sys.getrefcount(arrays[k]) > 2:
+        return False
+    if arrays[k].base is None:
+        return bool(arrays[k].flags.owndata)
+    return sys.getrefcount(arrays[k].base) == 2 and _owns_its_data(arrays[k].base)
+
+
+def _owns_its_data(owner: object) -> bool:
+    return type(owner) is np.ndarray and owner.flags.owndata
