@@ -1,5 +1,6 @@
 """The tile language, for the functions that `plait.kernel` decorates. Import it as `pl`."""
 
+from plait.lang.asynchronous import async_commit, async_scope, async_wait, stage
 from plait.lang.control import cond, for_loop, while_loop
 from plait.lang.memory import Buffer, alloc, atomic_add, gather, load, scatter, store
 from plait.lang.values import arange, cdiv, constant, dot, num_programs, program_id
@@ -10,6 +11,9 @@ __all__ = [
     "Vector",
     "alloc",
     "arange",
+    "async_commit",
+    "async_scope",
+    "async_wait",
     "atomic_add",
     "cdiv",
     "cond",
@@ -21,6 +25,7 @@ __all__ = [
     "num_programs",
     "program_id",
     "scatter",
+    "stage",
     "store",
     "while_loop",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -61,6 +62,11 @@ class Memory:
             self.tracker.read(self._tracked[buffer], at, line)
         return self.arrays[buffer].flat[at]
 
+    def read_later(self, buffer: Buffer, at: Any, line: Line | None) -> tuple[Any, Callable[[], None] | None]:
+        """The elements, and what tells the tracker that an operation reads them."""
+        tracked = self._tracked.get(buffer)
+        return self.arrays[buffer].flat[at], tracked and partial(self.tracker.read, tracked, at, line)
+
     def write(self, buffer: Buffer, at: Any, values: Any, add: bool, line: Line | None) -> None:
         (self.tracker.add if add else self.tracker.write)(self._tracked[buffer], at, line)
         array = np.atleast_1d(self.arrays[buffer])
@@ -98,7 +104,17 @@ class Eager(KernelTracer):
     def pure(self, node: Node) -> Node:
         args, result = [value_of(arg) for arg in node.args], self.leaf(node.shape, node.dtype)
         define(result, evaluate_operation(node.op, args, cast(Any, node.shape), node.dtype))
+        self._inherit(result, node)
         return result
+
+    def _reads_behind(self, step: ir.Step) -> dict[ir.Step, Any]:
+        """The loads of the open async_scope that feed a step. They belong to the store that they end in."""
+        reads = self.async_scope.reads if self.async_scope else {}
+        return {load: tell for value in ir.uses(step) for load, tell in reads.get(value, {}).items()}
+
+    def _inherit(self, result: Node, step: ir.Step, own: Callable[[], None] | None = None) -> None:
+        if self.async_scope and (reads := self._reads_behind(step) | ({step: own} if own else {})):
+            self.async_scope.reads[result] = reads
 
     def value_of(self, value: Node | Size | Array, what: str) -> Any:
         if isinstance(value, Array):
@@ -115,6 +131,15 @@ class Eager(KernelTracer):
             raise ShapeError(problem, self.line, remedy)
 
     def add(self, step: ir.Step) -> None:
+        if self.async_scope and isinstance(step, ir.Store | ir.Scatter):
+            with self.memory.tracker.operation(self.async_scope.queue, step.array.buffer.name, step.line):
+                for tell in self._reads_behind(step).values():
+                    tell()
+                self._run(step)
+        else:
+            self._run(step)
+
+    def _run(self, step: ir.Step) -> None:
         match step:
             case ir.Arange(result):
                 define(result, np.arange(cast(int, result.shape[0])))
@@ -122,10 +147,11 @@ class Eager(KernelTracer):
                 with np.errstate(all="ignore"):
                     product = value_of(a).astype(result.dtype) @ value_of(b).astype(result.dtype)
                     define(result, product if acc is None else value_of(acc) + product)
-            case ir.Load(result, array, starts, fill, mask):
-                self._read(result, array, _window(starts, result.shape), fill, mask, step.line)
-            case ir.Gather(result, array, indices, fill):
-                self._read(result, array, [*map(value_of, indices)], fill, None, step.line)
+                self._inherit(result, step)
+            case ir.Load(result, _, starts, _, mask):
+                self._read(step, _window(starts, result.shape), mask)
+            case ir.Gather(indices=indices):
+                self._read(step, [*map(value_of, indices)], None)
             case ir.Store(array, starts, value, mask, add):
                 self._write(array, _window(starts, value.shape), value, mask, add, step.line)
             case ir.Scatter(array, indices, value, add):
@@ -139,12 +165,15 @@ class Eager(KernelTracer):
         self.memory.attach(array.buffer, values, self.line)
         self.scope.at_end.append(lambda: self.memory.detach(array.buffer))
 
-    def _read(
-        self, result: Node, array: Array, indices: Any, fill: Node, mask: Node | None, line: Line | None
-    ) -> None:
+    def _read(self, step: ir.Load | ir.Gather, indices: Any, mask: Node | None) -> None:
+        result, array = step.result, step.array
         chosen, at = _touched(array, indices, mask, result.shape)
-        tile = np.full(cast(Any, result.shape), value_of(fill))
-        tile[chosen] = self.memory.read(array.buffer, at, line)
+        tile = np.full(cast(Any, result.shape), value_of(step.fill))
+        if self.async_scope:
+            tile[chosen], tell = self.memory.read_later(array.buffer, at, step.line)
+            self._inherit(result, step, tell)
+        else:
+            tile[chosen] = self.memory.read(array.buffer, at, step.line)
         define(result, tile)
 
     def _write(

@@ -14,6 +14,7 @@ from plait.base.sizes import Shape, Size, Symbol, dense_strides, symbols
 from plait.graph import ir as graph
 from plait.graph.ir import Node
 from plait.lang.arguments import Argument, run_body
+from plait.lang.issuing import issue_stores
 from plait.lang.memory import new_array
 from plait.lang.tracer import TRIP_LIMIT, Body, KernelTracer, Path, Scope, active
 from plait.lang.vector import Vector, node_of, wrap
@@ -112,9 +113,9 @@ def record_kernel(
     sizes = tuple(sorted(used, key=lambda symbol: (len(symbol.name), symbol.name)))
     tables = tuple(values for _, values in tracer.tables.values())
     failures = tuple(error for _, error in tracer.failures)
-    return Recording(
-        ir.TileKernel(tuple(arrays), sizes, tracer.id_symbols, body), tables, failures, tracer.weakness
-    )
+    kernel = ir.TileKernel(tuple(arrays), sizes, tracer.id_symbols, body)
+    kernel = issue_stores(kernel, tracer.async_scopes, [array for array, _ in tracer.failures])
+    return Recording(kernel, tables, failures, tracer.weakness)
 
 
 def trace_kernel(

@@ -61,6 +61,7 @@ class Scope:
     line: Line | None
     path: Path
     open: bool = True
+    staging: bool = False  # inside a pl.stage
     children: int = 0
     steps: list[ir.Step] = field(default_factory=list)
     at_end: list[Callable[[], None]] = field(default_factory=list)
@@ -69,6 +70,16 @@ class Scope:
         """Not after an error: then its buffers stay, for a debugger to look at."""
         for action in self.at_end:
             action()
+
+
+@dataclass(eq=False, slots=True)
+class AsyncScope:
+    """Recording keeps its `steps`. Eager keeps the `reads` of writable buffers behind each of its values."""
+
+    queue: int
+    line: Line | None
+    steps: tuple[ir.Step, ...] = ()
+    reads: dict[Node, dict[ir.Step, Any]] = field(default_factory=dict)
 
 
 class KernelTracer(Tracer, ABC):
@@ -81,6 +92,8 @@ class KernelTracer(Tracer, ABC):
         self.grid, self.ids = grid, ids
         self.root = self.scope = Scope(self, "kernel", None, ())
         self.weakness: dict[Path, tuple[bool, ...]] = {}  # of each cond's results, which takes both branches
+        self.async_scope: AsyncScope | None = None  # the one that is open
+        self.async_scopes: list[AsyncScope] = []  # those that were recorded
 
     @abstractmethod
     def add(self, step: ir.Step) -> None:

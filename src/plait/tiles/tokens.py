@@ -14,16 +14,15 @@ from plait.tiles.ir import (
     Cond,
     Loop,
     Region,
-    Stage,
     Step,
     TileKernel,
     Values,
     Wait,
     While,
     flatten,
-    region,
     walk,
 )
+from plait.tiles.rebuild import rebuilt
 
 _FOLLOWED_TRIPS = 8  # of those that a loop is sure to make; carried tokens have settled long before
 
@@ -53,7 +52,7 @@ def count_tokens(kernel: TileKernel) -> TileKernel:
         return kernel
     flow = _Flow()
     flow.through(kernel.body, {}, (), ())
-    return replace(kernel, body=flow.rebuilt(kernel.body))
+    return replace(kernel, body=rebuilt(kernel.body, flow.counted))
 
 
 def _either(a: _Age, b: _Age) -> _Age:
@@ -131,9 +130,6 @@ class _Flow:
                 return after
             state = after
 
-    def rebuilt(self, body: Region) -> Region:
-        return region(body.params, map(self.counted, body.steps), body.results)
-
     def counted(self, step: Step) -> Step:
         match step:
             case Wait(token=Node()):
@@ -148,12 +144,4 @@ class _Flow:
                         "Keep a token for each queue.",
                     )
                 return replace(step, queue=queue, in_flight=newer, token=None, needs=group)
-            case Stage(steps=steps):
-                return replace(step, steps=tuple(map(self.counted, steps)))
-            case Loop(body=body):
-                return replace(step, body=self.rebuilt(body))
-            case While(test=test, body=body):
-                return replace(step, test=self.rebuilt(test), body=self.rebuilt(body))
-            case Cond(if_true=if_true, if_false=if_false):
-                return replace(step, if_true=self.rebuilt(if_true), if_false=self.rebuilt(if_false))
         return step
