@@ -27,8 +27,8 @@ from plait.trace import Tracer, current, is_traced
         np.array([x, x])
         np.float32(x.sum())
         np.arange(9)[x.argmax()]
-        x @ x
-        x.dot(x)
+        np.einsum('ij,jk,kl', x, x, x)
+        np.einsum('ii->i', x)
         np.sort(x)
         np.linalg.inv(x)
         np.add.accumulate(x)

@@ -12,6 +12,7 @@ from plait.base.errors import (
     TraceError,
 )
 from plait.capture.spec import Spec
+from plait.formulas import attention
 from plait.fuse import fuse
 from plait.hand.fusion import Fusion
 from plait.hand.schedule import Schedule
@@ -46,6 +47,7 @@ __all__ = [
     "TensorAsync",
     "TraceError",
     "__version__",
+    "attention",
     "fuse",
     "launch_op",
     "op",

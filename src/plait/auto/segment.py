@@ -10,6 +10,7 @@ from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors
 from plait.auto.groups import Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
+from plait.base.sizes import Shape
 from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
@@ -18,26 +19,33 @@ _MAX_MEMBERS = 24
 _LOOK_BACK = 4
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Segment:
-    """A fusion, with the nodes of the whole graph that its inputs and outputs stand for."""
+    """A fusion, with the nodes of the whole graph that its inputs and outputs stand for.
+
+    The inputs of a product or a call are windows into those arrays, which start `offsets` elements in.
+    """
 
     fusion: Graph
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     reason: str  # why it is not part of an earlier kernel, if there is one
+    offsets: Shape = ()
 
 
 @dataclass(eq=False, slots=True)
 class _Kernel:
-    group: Group
+    group: Group | Segment  # a task takes no further members
     reason: str
     turn: int  # its place in the launch order
     needed: bool = False  # by another kernel, so it can no longer be put off
 
 
-def segment(graph: Graph) -> list[Segment]:
-    """The fusions in launch order. Empty arrays need no kernel, nor does what only they read."""
+def segment(graph: Graph, tasks: Sequence[Segment] = ()) -> list[Segment]:
+    """The fusions in launch order. Empty arrays need no kernel, nor does what only they read.
+
+    `tasks` are finished segments to put among them: they read outputs of the graph, and write inputs.
+    """
     spaces, orders = build_spaces(graph, choose_anchors(graph))
     escaping = {output.node for output in graph.outputs}
 
@@ -45,32 +53,49 @@ def segment(graph: Graph) -> list[Segment]:
         return [read.node for read in spaces[node].reads if read.node in spaces and 0 not in node.shape]
 
     needed = set(postorder([output.node for output in graph.outputs], sources))
-    kernels = _gather([space for node, space in spaces.items() if node in needed and 0 not in node.shape])
-    home = {node: kernel for kernel in kernels for node in kernel.group.members}
-    for node, kernel in home.items():
-        escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not kernel)
+    work: dict[Node, Space | Segment] = {n: s for n, s in spaces.items() if n in needed and 0 not in n.shape}
+    work |= {node: task for task in tasks for node in task.outputs}
+    kernels = _gather(postorder(work.values(), lambda item: [work[n] for n in _read(item) if n in work]))
+    home = {node: k.group for k in kernels if isinstance(k.group, Group) for node in k.group.members}
+    for node, group in home.items():
+        escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not group)
     written = {node: k for k, node in enumerate(graph.nodes)}
     stored = {node: Output(node, order) for node, order in orders.items()}
     stored |= {output.node: output for output in graph.outputs}
-    return [_extract(kernel, escaping, stored, written) for kernel in kernels]
+    return [
+        _extract(k.group, k.reason, escaping, stored, written) if isinstance(k.group, Group) else k.group
+        for k in kernels
+    ]
 
 
-def _gather(spaces: Sequence[Space]) -> list[_Kernel]:
+def _read(item: Space | Segment) -> Sequence[Node]:
+    return item.inputs if isinstance(item, Segment) else [read.node for read in item.reads]
+
+
+def _gather(items: Sequence[Space | Segment]) -> list[_Kernel]:
     """Each anchor joins a kernel that it reads from, or a recent one with like loops, or a new one."""
     kernels: dict[_Kernel, None] = {}
     home: dict[Node, _Kernel] = {}
-    turns, normalising = count(), _normalising(spaces)
-    for space in spaces:
-        sources = list(dict.fromkeys(home[read.node] for read in space.reads if read.node in home))
+    turns, normalising = count(), _normalising([item for item in items if isinstance(item, Space)])
+
+    def start(group: Group | Segment, reason: str) -> _Kernel:
+        kernels[kernel := _Kernel(group, reason, next(turns))] = None
+        return kernel
+
+    def place(space: Space, sources: list[_Kernel]) -> _Kernel:
         latest = max((kernel.turn for kernel in sources), default=-1)
         recent = [k for k in islice(reversed(kernels), _LOOK_BACK) if k.turn > latest]
-        reason = None
-        for kernel in sorted(sources, key=lambda k: (-k.group.largest.size, -k.turn)) + recent:
+        groups = {k: k.group for k in (*sources, *recent) if isinstance(k.group, Group)}
+        related = sorted(
+            (k for k in sources if k in groups), key=lambda k: (-groups[k].largest.size, -k.turn)
+        )
+        reason = None if len(related) == len(sources) else "it needs the whole result of a product or a call"
+        for kernel in related + [k for k in recent if k in groups]:
             if kernel.needed and kernel.turn < latest:
                 continue
-            grown = kernel.group.adding(space)
+            grown = groups[kernel].adding(space)
             if objection := _objection(
-                kernel.group, grown, space, kernel in sources, space.node in normalising
+                groups[kernel], grown, space, kernel in sources, space.node in normalising
             ):
                 reason = reason or objection
                 continue
@@ -78,13 +103,18 @@ def _gather(spaces: Sequence[Space]) -> list[_Kernel]:
             if kernel.turn < latest:
                 kernel.turn = next(turns)
                 kernels[kernel] = kernels.pop(kernel)
-            break
+            return kernel
+        alone = (
+            "it must wait for several earlier kernels" if sources else "it reads no earlier kernel's results"
+        )
+        return start(Group.of(space), reason or alone)
+
+    for item in items:
+        sources = list(dict.fromkeys(home[node] for node in _read(item) if node in home))
+        if isinstance(item, Segment):
+            home |= dict.fromkeys(item.outputs, kernel := start(item, item.reason))
         else:
-            kernel = _Kernel(
-                Group.of(space), reason or "it must wait for several earlier kernels", next(turns)
-            )
-            kernels[kernel] = None
-        home[space.node] = kernel
+            kernel = home[item.node] = place(item, sources)
         for source in sources:
             source.needed |= source is not kernel
     return list(kernels)
@@ -131,9 +161,9 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
 
 
 def _extract(
-    kernel: _Kernel, escaping: set[Node], stored: Mapping[Node, Output], written: Mapping[Node, int]
+    group: Group, reason: str, escaping: set[Node], stored: Mapping[Node, Output], written: Mapping[Node, int]
 ) -> Segment:
-    members = kernel.group.members
+    members = group.members
 
     def outside(node: Node) -> bool:
         return isinstance(node.op, Input) or (node in stored and node not in members)
@@ -155,4 +185,4 @@ def _extract(
         tuple(copies.values()),
         tuple(replace(stored[node], node=copies[node]) for node in outputs),
     )
-    return Segment(fusion, tuple(inputs), tuple(outputs), kernel.reason)
+    return Segment(fusion, tuple(inputs), tuple(outputs), reason)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from plait.auto.rewrites import rewrite_for_speed
-from plait.auto.segment import Segment, segment
+from plait.auto.partition import Partition, partition
+from plait.auto.segment import Segment
 from plait.base.sizes import Shape, Size
 from plait.compiler.explain import explain
 from plait.compiler.kernels import Code, History, code_for, process_history, scheduled_code
 from plait.cpu import codegen, jit
 from plait.cpu.target import Target
-from plait.graph.ir import Graph, Node, free_symbols
+from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
 from plait.graph.verify import verify_graph
 from plait.loops.printer import format_kernel
-from plait.runtime.plan import Allocation, Launch, Plan
+from plait.runtime.plan import Allocation, Launch, LibraryCall, Operand, Plan
 from plait.schedule.schedule import Step
 
 STAGES = ("graph", "loops", "llvm", "asm")
@@ -25,8 +25,8 @@ STAGES = ("graph", "loops", "llvm", "asm")
 class Kernel:
     """One generated kernel of a program."""
 
-    def __init__(self, name: str, code: Code, sizes: tuple[Size, ...]) -> None:
-        self.name, self._code, self._sizes = name, code, sizes
+    def __init__(self, name: str, code: Code, sizes: tuple[Size, ...], call: Graph | None = None) -> None:
+        self.name, self._code, self._sizes, self._call = name, code, sizes, call
 
     def __repr__(self) -> str:
         return f"<plait kernel {self.name}>"
@@ -35,10 +35,11 @@ class Kernel:
         """Its text at one stage of compilation: "graph", "loops", "llvm" or "asm"."""
         _check_stage(stage)
         code = self._code
-        pairs = zip(free_symbols(code.fusion), self._sizes, strict=False)
+        fusion = self._call or code.fusion
+        pairs = zip(code.loops.sizes if self._call else free_symbols(fusion), self._sizes, strict=False)
         given = "".join(f", {symbol} = {size}" for symbol, size in pairs if size != symbol.size)
         if stage in ("graph", "loops"):
-            text = format_graph(code.fusion) if stage == "graph" else format_kernel(code.loops)
+            text = format_graph(fusion) if stage == "graph" else format_kernel(code.loops)
             return f"# {self.name}{given}\n{text}"
         text = codegen.emit(code.loops, code.target)
         return f"; {self.name}{given}\n{text}" if stage == "llvm" else jit.assembly(text, code.target)
@@ -70,30 +71,56 @@ def _check_stage(stage: str) -> None:
 def compile_graph(graph: Graph, target: Target, *, alone: bool = False) -> Compiled:
     """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text."""
     verify_graph(graph)
-    graph = rewrite_for_speed(graph)
+    parts = partition(graph)
     history = History() if alone else process_history
-    segments = segment(graph)
-    slots = {node: k for k, node in enumerate(graph.inputs)}
-    orders = {output.node: output.order for output in graph.outputs}
-    allocations: list[Allocation] = []
+    memory = _Memory(parts)
+    kernels: list[Kernel] = []
+    steps: list[Launch | LibraryCall] = []
+    for part in parts.steps:
+        fusion, call = part.fusion, call_of(part.fusion)
+        if call is not None and isinstance(call.routine, Library):
+            windows = zip(part.inputs, part.offsets, fusion.inputs, strict=True)
+            views = [
+                Operand(memory.slot(node), offset, x.shape, strides_of(x)) for node, offset, x in windows
+            ]
+            steps.append(LibraryCall(call.routine.function, tuple(views), memory.results(part)))
+            continue
+        if call is not None and isinstance(call.routine, Native):
+            results = [replace(out.node, op=Input(out.placement), args=()) for out in fusion.outputs]
+            code, sizes = call.routine.build((*fusion.inputs, *results), target)
+        else:
+            code, sizes = code_for(fusion, target, history)
+        kernels.append(Kernel(f"kernel{len(kernels)}", code, sizes, fusion if call else None))
+        slots = (*map(memory.slot, part.inputs[: len(fusion.inputs)]), *memory.results(part))
+        offsets = [offset * x.dtype.itemsize for offset, x in zip(part.offsets, fusion.inputs, strict=False)]
+        steps.append(Launch(code.loaded, slots, sizes, tuple(offsets), long=call is not None))
+    outputs = tuple(map(memory.slot, parts.outputs))
+    plan = Plan(len(parts.inputs), tuple(memory.allocations), tuple(steps), outputs)
+    return Compiled(parts.graph, target, parts.steps, tuple(kernels), plan)
 
-    def slot(node: Node) -> int:
-        if node not in slots:
-            slots[node] = len(slots)
-            allocations.append(
-                Allocation(node.shape, node.dtype, orders.get(node, tuple(range(len(node.shape)))))
-            )
-        return slots[node]
 
-    kernels, launches = [], []
-    for number, part in enumerate(segments):
-        orders.update(zip(part.outputs, [output.order for output in part.fusion.outputs], strict=True))
-        code, sizes = code_for(part.fusion, target, history)
-        kernels.append(Kernel(f"kernel{number}", code, sizes))
-        launches.append(Launch(code.loaded, tuple(map(slot, (*part.inputs, *part.outputs))), sizes))
-    outputs = tuple(slot(output.node) for output in graph.outputs)
-    plan = Plan(len(graph.inputs), tuple(allocations), tuple(launches), outputs)
-    return Compiled(graph, target, tuple(segments), tuple(kernels), plan)
+class _Memory:
+    """Gives each array of a plan its slot."""
+
+    def __init__(self, parts: Partition) -> None:
+        self.slots = {node: k for k, node in enumerate(parts.inputs)}
+        self.first, self.orders = len(self.slots), parts.orders
+        self.allocations: list[Allocation] = []
+
+    def slot(self, node: Node, order: tuple[int, ...] | None = None, zeroed: bool = False) -> int:
+        if node not in self.slots:
+            self.slots[node] = self.first + len(self.allocations)
+            order = self.orders.get(node) or order or tuple(range(len(node.shape)))
+            self.allocations.append(Allocation(node.shape, node.dtype, order, zeroed))
+        return self.slots[node]
+
+    def results(self, part: Segment) -> tuple[int, ...]:
+        call = call_of(part.fusion)
+        for k, start in zip(call.updated, part.inputs[len(part.offsets) :], strict=True) if call else ():
+            self.slots[part.outputs[k]] = self.slot(start)
+        zeroed = call is not None and isinstance(call.routine, Native)
+        pairs = zip(part.outputs, part.fusion.outputs, strict=True)
+        return tuple(self.slot(node, output.order, zeroed) for node, output in pairs)
 
 
 def compile_schedule(

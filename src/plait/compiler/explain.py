@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
 from textwrap import indent
 
 from plait.auto.heuristics import auto_schedule
@@ -10,27 +11,53 @@ from plait.auto.segment import Segment
 from plait.base.sizes import Size, product
 from plait.compiler.script import format_script
 from plait.cpu.target import Target
-from plait.graph.ir import Cast, Concat, Graph, Input, Map, Node, Reduce
+from plait.graph.ir import Call, Cast, Concat, Contract, Graph, Input, Library, Map, Node, Reduce, call_of
+from plait.graph.printer import format_graph
+from plait.library.fusions import is_product, library_kernel
 
 
 def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
-    work = [node for node in graph.nodes if isinstance(node.op, Map | Cast | Reduce | Concat)]
+    work = [
+        node for node in graph.nodes if isinstance(node.op, Map | Cast | Reduce | Concat | Contract | Call)
+    ]
     fused = sum(_moved(part.fusion) for part in segments)
     apart = sum(_bytes(array) for node in work for array in {node, *node.args} if array.shape)
+    calls = [
+        part for part in segments if (call := call_of(part.fusion)) and isinstance(call.routine, Library)
+    ]
+    steps = _count(
+        len(segments) - len(calls), "kernel"
+    ) + f" and {_count(len(calls), 'library call')}" * bool(calls)
     lines = [
-        f"{_count(len(work), 'operation')} in {_count(len(segments), 'kernel')} for {target.name}",
+        f"{_count(len(work), 'operation')} in {steps} for {target.name}",
         f"{_format_bytes(fused)} moved; one operation at a time would move {_format_bytes(apart)}",
     ]
-    for number, part in enumerate(segments):
+    numbers = count()
+    for place, part in enumerate(segments):
         fusion = part.fusion
         sources = dict.fromkeys(str(node.line) for node in fusion.nodes if node.args and node.line)
-        lines += ["", f"kernel{number}" + (f", from {', '.join(sources)}" if sources else "")]
-        if number:
+        name = "library call" if part in calls else f"kernel{next(numbers)}"
+        lines += ["", name + (f", from {', '.join(sources)}" if sources else "")]
+        if place:
             lines.append(f"  cut because {part.reason}")
         read, written = sum(map(_bytes, fusion.inputs)), sum(_bytes(out.node) for out in fusion.outputs)
         lines.append(f"  reads {_format_bytes(read)}, writes {_format_bytes(written)}")
-        lines.append(indent(format_script(fusion, auto_schedule(fusion, target).steps), "  "))
+        lines.append(indent(_method(fusion, target), "  "))
     return "\n".join(lines)
+
+
+def _method(fusion: Graph, target: Target) -> str:
+    if (call := call_of(fusion)) is not None:
+        routine = call.routine
+        return (
+            f"{routine.name}: {routine.reason}"
+            if isinstance(routine, Library)
+            else f"the kernel {routine.name}"
+        )
+    if is_product(fusion):
+        kernel = library_kernel(fusion)
+        return f"{kernel.describe(kernel.blocking(target))}\n{format_graph(fusion)}"
+    return format_script(fusion, auto_schedule(fusion, target).steps)
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,7 +8,7 @@ very sizes, and a wrong guess at how numbers are related costs one more compile 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, repeat
 from typing import Literal, TypeAlias
 
@@ -115,7 +115,9 @@ def _map_numbers(fusion: Graph, change: Callable[[Size, Role], Size]) -> Graph:
                 op = Slice(sizes(starts, ()), sizes(steps, (-1, 1)))
         args = tuple([copies[arg] for arg in node.args])
         copies[node] = Node(op, args, sizes(node.shape, (0, 1)), node.dtype, node.line)
-    return fusion.rebuilt(copies)
+    fusion = fusion.rebuilt(copies)
+    outputs = [replace(o, strides=o.strides and sizes(o.strides, (-1, 0, 1))) for o in fusion.outputs]
+    return replace(fusion, outputs=tuple(outputs))
 
 
 def _take_numbers(fusion: Graph) -> tuple[Graph, list[tuple[int, Role]]]:

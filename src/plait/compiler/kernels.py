@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -14,11 +14,13 @@ from typing import Generic, TypeVar
 from plait.auto.heuristics import auto_schedule
 from plait.base.errors import ScheduleError
 from plait.base.sizes import Shape, Size
+from plait.compiler.backend import tile_loops
 from plait.compiler.generalise import Numbers, Pattern, abstract, abstract_steps, generalise
 from plait.cpu import codegen, jit
 from plait.cpu.target import Target
 from plait.graph.ir import Graph, Node, free_symbols
 from plait.graph.printer import format_graph
+from plait.library.fusions import is_product, library_kernel
 from plait.loops.ir import Kernel
 from plait.loops.passes import run_passes
 from plait.loops.verify import verify_kernel
@@ -122,7 +124,7 @@ def _choose(fusion: Graph, text: str, target: Target, history: History) -> tuple
         code, calls = _specialised(fusion, text, target)
         family.examples.append((calls, numbers))
         return code, ()
-    steps = auto_schedule(fusion, target).steps
+    steps = _choices(fusion, target)
     calls = abstract_steps(steps)
     for pattern, code in family.general.get(calls, ()):
         if (values := pattern.bind(numbers, steps)) is not None:
@@ -140,10 +142,28 @@ def _choose(fusion: Graph, text: str, target: Target, history: History) -> tuple
 def _specialised(fusion: Graph, text: str, target: Target) -> tuple[Code, str]:
     """The kernel for just this fusion, and the calls that scheduled it: a cached one needs no scheduling."""
     key = disk.key(text, repr(target))
-    if (found := _cached(key)) is None:
+
+    def lowered() -> tuple[Kernel, Sequence[Step]]:
+        if is_product(fusion):
+            return _lower_product(fusion, steps := _choices(fusion, target), target), steps
         schedule = auto_schedule(fusion, target)
-        found = _compile(key, _lower(schedule.flow), target, abstract_steps(schedule.steps))
-    return Code(fusion, target, found[0], lambda: _lower(auto_schedule(fusion, target).flow)), found[1]
+        return _lower(schedule.flow), schedule.steps
+
+    if (found := _cached(key)) is None:
+        kernel, steps = lowered()
+        found = _compile(key, kernel, target, abstract_steps(steps))
+    return Code(fusion, target, found[0], lambda: lowered()[0]), found[1]
+
+
+def _choices(fusion: Graph, target: Target) -> Sequence[Step]:
+    """The scheduling calls. A library kernel has just one choice: its tiles."""
+    if is_product(fusion):
+        return [Step(None, "blocks", (library_kernel(fusion).blocking(target),))]
+    return auto_schedule(fusion, target).steps
+
+
+def _lower_product(fusion: Graph, steps: Sequence[Step], target: Target) -> Kernel:
+    return tile_loops(library_kernel(fusion).trace(*steps[0].args), target)
 
 
 def _general(pattern: Pattern, target: Target) -> Code | None:
@@ -162,6 +182,8 @@ def scheduled_code(
     """The kernel for a fusion under these calls. `strides` take the place of some inputs' own."""
 
     def lowered() -> Kernel:
+        if is_product(fusion):
+            return _lower_product(fusion, steps, target)
         schedule = Scheduler(fusion)
         schedule.replay(steps)
         return _lower(schedule.flow, strides)

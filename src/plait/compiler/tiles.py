@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from plait.compiler.backend import for_target
+from plait.compiler.backend import tile_loops
 from plait.compiler.kernels import load
 from plait.cpu import jit
 from plait.cpu.target import Target
@@ -14,7 +14,6 @@ from plait.loops.ir import Kernel
 from plait.runtime import disk
 from plait.sim.code import simulated_code
 from plait.tiles.ir import TileKernel
-from plait.tiles.lower import lower_tiles
 from plait.tiles.printer import format_tiles
 
 
@@ -47,7 +46,7 @@ def described_code(description: str, trace: Callable[[], TileKernel], target: Ta
 
     @cache
     def lowered() -> Kernel:
-        return for_target(lower_tiles(traced(), target, in_place=not target.simulated), target)
+        return tile_loops(traced(), target)
 
     if target.simulated:  # not cached: its errors quote lines, which the description leaves out
         return TileCode(target, simulated_code(lowered()), traced, lowered)

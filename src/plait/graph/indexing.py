@@ -8,7 +8,18 @@ from typing import NamedTuple
 
 from plait.base.dag import postorder
 from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, divide, dot, modulo
-from plait.graph.ir import Broadcast, Concat, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
+from plait.graph.ir import (
+    Broadcast,
+    Concat,
+    Contract,
+    Map,
+    Node,
+    Operation,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from plait.graph.reductions import REDUCTIONS
 
 
@@ -50,6 +61,9 @@ def operands(op: Operation, args: tuple[Node, ...], at: Element) -> list[Element
     match op:
         case Map() | Broadcast():
             return [Element(arg, _stretched(arg.shape, shape, index), guards) for arg in args]
+        case Contract():  # the point ends with the index that is summed over
+            whole = (*shape, args[0].shape[-1])
+            return [Element(arg, _stretched(arg.shape, whole, index), guards) for arg in args]
         case Reshape():
             index = _reshaped(args[0].shape, shape, index)
         case Transpose(order):
@@ -65,6 +79,13 @@ def operands(op: Operation, args: tuple[Node, ...], at: Element) -> list[Element
                 pieces.append(Element(arg, (*index[:axis], i, *index[axis + 1 :]), guards + own))
             return pieces
     return [Element(arg, index, guards) for arg in args]
+
+
+def viewed(view: Node, point: Shape) -> Shape:
+    """Where a transpose or a reshape shows the element of its operand at `point`."""
+    if isinstance(view.op, Transpose):
+        return tuple(point[axis] for axis in view.op.order)
+    return _reshaped(view.shape, view.args[0].shape, point)
 
 
 def piece_starts(args: tuple[Node, ...], axis: int) -> list[Size]:

@@ -7,9 +7,9 @@ A dimension broadcasts if its extent is the integer 1, never because a symbol ha
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -104,8 +104,52 @@ class Concat:
     axis: int
 
 
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """Every matrix product: the sum over the last axis of `a * b`, whose other axes broadcast.
+
+    The arguments have one axis more than the node. Half precision accumulates in float32, and bool with `or`.
+    With a `softmax`, which only the fusions of attention have, `a` is first normalised along that axis.
+    """
+
+    softmax: Literal["shifted", "plain"] | None = None  # whether its maximum is subtracted before `exp`
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    """Python that runs between kernels. It takes the arguments as arrays, and returns a result or a tuple."""
+
+    name: str
+    function: Callable[..., Any]
+    reason: str = "it has no fused form"
+
+
+@dataclass(frozen=True, slots=True)
+class Native:
+    """A kernel of the user's. `build` takes an `Input` node for each of its buffers, and the target.
+
+    It returns the code, and the values of that code's size parameters.
+    """
+
+    name: str
+    build: Callable[[tuple[Node, ...], Any], tuple[Any, tuple[Size, ...]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Result `index` of a routine, in C order. Nodes that differ only in `index` are one call.
+
+    A kernel's results start as zeros, but for those in `updated`, which start as the last arguments.
+    """
+
+    routine: Library | Native
+    results: tuple[tuple[Shape, DType], ...]
+    index: int = 0
+    updated: tuple[int, ...] = ()
+
+
 View: TypeAlias = Broadcast | Reshape | Transpose | Slice
-Operation: TypeAlias = Input | Constant | SizeValue | Map | Cast | Reduce | View | Concat
+Operation: TypeAlias = Input | Constant | SizeValue | Map | Cast | Reduce | View | Concat | Contract | Call
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -147,6 +191,17 @@ class Graph:
         return Graph(
             tuple(new[node] for node in self.inputs), tuple(new[node] for node in self.nodes), outputs
         )
+
+
+def strides_of(node: Node) -> Shape:
+    assert isinstance(node.op, Input)
+    return node.op.strides
+
+
+def call_of(fusion: Graph) -> Call | None:
+    """The call, if that is all that a fusion does."""
+    op = fusion.outputs[0].node.op
+    return op if isinstance(op, Call) else None
 
 
 def free_symbols(graph: Graph) -> tuple[Symbol, ...]:

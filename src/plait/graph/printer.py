@@ -5,8 +5,10 @@ from __future__ import annotations
 from plait.base.dtypes import SHORT_NAMES
 from plait.base.sizes import Shape
 from plait.graph.ir import (
+    Call,
     Concat,
     Constant,
+    Contract,
     Graph,
     Input,
     Map,
@@ -67,6 +69,10 @@ def _attributes(node: Node) -> list[str]:
             return [f"order={_list(order)}"]
         case Slice(starts, steps):
             return [f"starts={_list(starts)}", f"steps={_list(steps)}"]
+        case Contract(softmax) if softmax:
+            return [f"softmax={softmax}"]
+        case Call(routine, results, index):
+            return [routine.name] + [f"result={index}"] * (len(results) > 1)
         case Concat(axis):
             return [f"axis={axis}"]
     return []

@@ -11,17 +11,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait.base.dtypes import FLOATS
+from plait.base.dtypes import BOOL, F32, FLOATS, HALVES, DType
 from plait.base.sizes import Shape, Size, Symbol, substitute
 from plait.graph.ir import (
     Broadcast,
+    Call,
     Cast,
     Concat,
     Constant,
     Graph,
     Input,
+    Map,
     Node,
+    Operation,
     Output,
+    Reduce,
     Reshape,
     SizeValue,
     Slice,
@@ -122,6 +126,17 @@ def simplify(graph: Graph, new: dict[Node, Node] | None = None) -> Graph:
     return Graph(graph.inputs, _live(nodes, outputs), tuple(outputs))
 
 
+def multiply_and_sum(
+    a: Node, b: Node, shape: Shape, emit: Callable[[Operation, tuple[Node, ...], Shape, DType], Node]
+) -> Node:
+    """A `Contract` written out in ordinary operations, which `emit` makes."""
+    dtype, wide = a.dtype, F32 if a.dtype in HALVES else a.dtype
+    factors = tuple(x if wide == dtype else emit(Cast(), (x,), x.shape, wide) for x in (a, b))
+    terms = emit(Map("multiply"), factors, (*shape, a.shape[-1]), wide)
+    total = emit(Reduce("any" if dtype == BOOL else "sum", (len(shape),)), (terms,), shape, wide)
+    return total if wide == dtype else emit(Cast(), (total,), shape, dtype)
+
+
 def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
     """The same nodes, with `values` in the place of symbols."""
 
@@ -137,6 +152,8 @@ def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
                 op = SizeValue(substitute(size, values))
             case Slice(starts, steps):
                 op = Slice(sizes(starts), sizes(steps))
+            case Call(_, results):
+                op = replace(op, results=tuple((sizes(shape), dtype) for shape, dtype in results))
         new[node] = Node(op, tuple(new[arg] for arg in node.args), sizes(node.shape), node.dtype, node.line)
     graph = graph.rebuilt(new)
     outputs = [replace(out, strides=out.strides and sizes(out.strides)) for out in graph.outputs]

@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from plait.base.dtypes import I64, SHORT_NAMES
 from plait.base.sizes import Shape, Size, product
-from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, Reshape, Slice, Transpose
+from plait.graph.ir import (
+    Broadcast,
+    Call,
+    Cast,
+    Concat,
+    Contract,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from plait.graph.ops import OPS
 from plait.graph.printer import format_type, op_name
 from plait.graph.reductions import REDUCTIONS
@@ -45,6 +59,8 @@ def _fits(node: Node) -> bool:
     match node.op, node.args:
         case Input(strides), ():
             return len(strides) == len(shape)
+        case Call(_, results, index), _:
+            return _same(results[index][0], shape) and results[index][1] == node.dtype
         case _, ():
             return shape == ()
         case Map(name), args:
@@ -60,6 +76,11 @@ def _fits(node: Node) -> bool:
                 and node.dtype == dtype
                 and (_same(shape, kept) or _same(shape, dropped))
             )
+        case Contract(softmax), (a, b):
+            ranks = len(a.shape) == len(b.shape) == len(shape) + 1
+            stretch = all(_stretches(arg.shape[:-1], shape) for arg in (a, b))
+            dtypes = b.dtype == node.dtype and (a.dtype == b.dtype or softmax is not None)
+            return ranks and stretch and dtypes and _may_equal(a.shape[-1], b.shape[-1])
         case _, args if any(arg.dtype != node.dtype for arg in args):
             return False
         case Broadcast(), (arg,):

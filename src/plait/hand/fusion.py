@@ -37,6 +37,8 @@ class Definition:
 
 
 class _Recorder(Tracer):
+    keeps_products = False  # so a product is a stage like any other sum
+
     def __init__(self) -> None:
         super().__init__()
         self.shown: dict[Node, weakref.ref[Traced]] = {}

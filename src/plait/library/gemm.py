@@ -15,7 +15,7 @@ from plait.base.dtypes import F32, HALVES, DType
 from plait.base.sizes import Shape, Size, cdiv, product
 from plait.cpu.target import Target
 from plait.lang.vector import size_vector
-from plait.library.attention import Index, Tile, unravel
+from plait.library.batches import Index, Tile, unravel
 
 Loader: TypeAlias = Callable[[Index, Any, Any, Tile], pl.Vector]
 """Gives the tile of a factor at a batch index, a row and a column. Beyond the summed axis it is zero."""

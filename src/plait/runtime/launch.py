@@ -77,6 +77,7 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Ru
         launches += *functions, values, len(launch.slots), table(places)
     widest = max((len(launch.slots) for launch in plan.launches), default=0)
     elements = min(sum(layout.elements for layout in made.values()), _CONSTANTS["IMPOSSIBLE_BYTES"])
+    elements += (_CONSTANTS["TINY_ELEMENTS"] + 1) * any(launch.long for launch in steps)
     head = [plan.inputs, len(results), table(outputs), len(plan.launches), table(launches)]
     # The builtin keeps this tuple, and with it the tables, the dtypes and the kernels' code.
     run = (_bind or _start())((table([*head, widest, scratch, elements]), tables, plan))

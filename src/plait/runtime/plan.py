@@ -39,6 +39,7 @@ class Launch:
     slots: tuple[int, ...]
     sizes: tuple[Size, ...]
     offsets: tuple[Size, ...] = ()
+    long: bool = False  # it may run long on few elements, so the GIL is released in any case
 
 
 @dataclass(frozen=True, slots=True)

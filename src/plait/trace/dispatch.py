@@ -90,10 +90,6 @@ def unfused(name: str) -> TraceError:
 
 _REMEDIES = {
     **dict.fromkeys(
-        ("matmul", "dot", "vdot", "vecdot", "inner", "outer", "einsum", "tensordot"),
-        "Multiply matrices outside the fused function, or write a small product as (a * b).sum(axis).",
-    ),
-    **dict.fromkeys(
         ("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"),
         "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`.",
     ),

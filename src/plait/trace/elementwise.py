@@ -134,12 +134,12 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **opt
     if (out := options.pop("out", None)) is not None:
         if method != "__call__" or len(out) != 1 or type(out[0]) is not Traced:
             no_out(out)
-        _check_writable(out[0], "`out=`")
+        check_writable(out[0], "`out=`")
         result = call_ufunc(tracer, ufunc, method, *inputs, **options)
         with np.errstate(all="ignore"):  # NumPy raises if it would not cast the result
             examples = [example(tracer.operand(x)) for x in inputs]
             ufunc(*examples, out=out[0].dummy((1,) * result.ndim), **options)
-        return _overwrite(tracer, out[0], result)
+        return overwrite(tracer, out[0], result, ufunc)
     if method == "reduce" and (ufunc, method) in RULES:
         return RULES[ufunc, method](tracer, *inputs, **{"axis": 0} | options)
     if method == "outer" and ufunc.signature is None:
@@ -147,6 +147,8 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **opt
         return call_ufunc(tracer, ufunc, "__call__", a[(..., *[None] * b.ndim)], b, **options)
     if method != "__call__":
         raise unfused(f"{ufunc.__name__}.{method}")
+    if ufunc in RULES:  # a product
+        return RULES[ufunc](tracer, *inputs, **options)
     if ufunc is np.divmod:
         return tuple(
             call_ufunc(tracer, part, method, *inputs, **options) for part in (np.floor_divide, np.mod)
@@ -276,17 +278,17 @@ def power_operator(tracer: Tracer, base: Any, exponent: Any) -> Traced:
 @rule(operator.iadd)
 def update(tracer: Tracer, ufunc: np.ufunc, target: Traced, other: Any) -> Traced:
     """`target += other` and its like, where no other array can see the memory change."""
-    _check_writable(target, "an augmented assignment")
+    check_writable(target, "an augmented assignment")
     if ufunc is np.power:
         result = power_operator(tracer, target, other)
     else:
         result = call_ufunc(tracer, ufunc, "__call__", target, other)
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         ufunc(target.dummy(), example(tracer.operand(other)), out=target.dummy())  # raises NumPy's error
-    return _overwrite(tracer, target, result)
+    return overwrite(tracer, target, result, ufunc)
 
 
-def _check_writable(target: Traced, how: str) -> None:
+def check_writable(target: Traced, how: str) -> None:
     check_owner(target.tracer)
     if target.scalar:
         raise TypeError("return arrays must be of ArrayType")
@@ -298,7 +300,12 @@ def _check_writable(target: Traced, how: str) -> None:
         raise refuse(f"{how} changes an array that shares its memory", NO_MUTATION)
 
 
-def _overwrite(tracer: Tracer, target: Traced, result: Traced) -> Traced:
+def overwrite(tracer: Tracer, target: Traced, result: Traced, ufunc: np.ufunc | None = None) -> Traced:
+    if ufunc is not None and ufunc.signature and not same_shape(tracer, target.extents, result.extents):
+        raise ValueError(
+            f"{ufunc.__name__}: a result of shape {spell(result.extents)} "
+            f"does not fit an output of shape {spell(target.extents)}"
+        )
     shape = broadcast_shapes(tracer, [result.extents, target.extents])
     if not same_shape(tracer, target.extents, shape):
         raise ValueError(

@@ -14,11 +14,19 @@ from plait.base.sizes import Shape, Size, dense_strides
 from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
-from plait.graph.rewrites import simplify, substitute_sizes
-from plait.trace import elementwise, functions, joins, reductions, views  # noqa: F401 (they register rules)
+from plait.graph.rewrites import multiply_and_sum, simplify, substitute_sizes
+from plait.trace import (  # noqa: F401 (they register rules)
+    elementwise,
+    functions,
+    joins,
+    products,
+    reductions,
+    views,
+)
 from plait.trace.array import Memory, Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
+from plait.trace.constants import compact_copy
 from plait.trace.dispatch import check_owner, refuse, thread
 from plait.trace.host import Term
 from plait.trace.number import Number, compute, of_size
@@ -42,6 +50,8 @@ class Tracer:
     `on_constant` sees each real ndarray that meets a traced value. It may return a traced array to use in
     its place, or raise. Otherwise the array's present contents become part of the trace.
     """
+
+    keeps_products = True  # or else they are written out as multiplications and sums
 
     def __init__(self, on_constant: Callable[[Any], object] | None = None) -> None:
         self.on_constant = on_constant
@@ -118,6 +128,11 @@ class Tracer:
         node = Node(op, args, shape, dtype, self.line)
         self._nodes.append(node)
         return node
+
+    def product(self, a: Node, b: Node, shape: Shape) -> Node:
+        if self.keeps_products:
+            return self.emit(ir.Contract(), (a, b), shape, a.dtype)
+        return multiply_and_sum(a, b, shape, self.emit)
 
     def term(self, function: Callable[..., Any], *args: object) -> Term:
         """A call on the host. Equal calls are one term, and so one guard or one input of the graph."""
@@ -206,8 +221,7 @@ class Tracer:
         if array.ndim == 0:
             node = self.node(array[()], dtype)
         else:
-            distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-            copy = np.broadcast_to(distinct.astype(dtype), array.shape)
+            distinct, copy = compact_copy(array, dtype)
             # The function may change its array between two uses, so identity alone does not tell.
             contents = (array.shape, array.strides, array.dtype, distinct.tobytes())
             if id(array) not in self._constants or self._constants[id(array)][1] != contents:

@@ -1,0 +1,178 @@
+"""Flash attention: `softmax(scores) @ v`, a tile of scores at a time, in memory that is linear in the length.
+
+Each program takes a block of queries through all keys. Its tiles are transposed, so that vectors run along
+the queries: a maximum or a sum over the keys then never crosses lanes, and keys and values are read in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+import plait.lang as pl
+from plait.auto.anchors import guess
+from plait.base.dtypes import F32, F64, DType
+from plait.base.sizes import Shape, Size, cdiv, exact_quotient, product
+from plait.cpu.target import Target
+from plait.lang.vector import size_vector
+from plait.library.batches import Index, Tile, unravel
+
+_WIDEST = 256  # features or columns in a tile: more are taken in turns
+_ENOUGH_PROGRAMS = 16
+_UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """`dtype` is that of the softmax, and `wide` that of the result's sum: float32 or float64."""
+
+    batch: Shape
+    queries: Size
+    keys: Size
+    features: Size
+    columns: Size
+    dtype: DType
+    wide: DType
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    features: int
+    columns: int
+    turns: bool  # whether the features may not fit in one tile
+
+
+class Hooks(Protocol):
+    """A factor's tile is zero beyond the end of the axis that is summed."""
+
+    shifted: bool  # whether the softmax subtracts the maximum
+    skips: bool  # whether there is a mask, and `score` is monotonic
+
+    def load_q(self, batch: Index, feature: Any, query: Any, tile: Tile, /) -> pl.Vector: ...
+    def load_k(self, batch: Index, key: Any, feature: Any, tile: Tile, /) -> pl.Vector: ...
+    def load_v(self, batch: Index, column: Any, key: Any, tile: Tile, /) -> pl.Vector: ...
+    def score(self, batch: Index, key: Any, query: Any, tile: Tile, /) -> Callable[[Any], pl.Vector]:
+        """The function from a tile of `k @ q`, or one number for all of it, to the scaled and masked tile."""
+        ...
+
+    def finish(self, batch: Index, query: Any, column: Any, result: pl.Vector, /) -> None: ...
+
+
+def blocking(shape: AttentionShape, target: Target) -> Blocks:
+    lanes = target.vector_bytes // max(shape.dtype.itemsize, shape.wide.itemsize)
+    queries, heads = guess(shape.queries), guess(product(shape.batch))
+    rows = 8 * lanes if queries > 4 * lanes and heads * queries >= _ENOUGH_PROGRAMS * 4 * lanes else 2 * lanes
+    features, columns = (_covering(size) for size in (shape.features, shape.columns))
+    turns = not isinstance(shape.features, int) or shape.features > features
+    return Blocks(rows, 96 if guess(shape.keys) > 32 else 32, features, columns, turns)
+
+
+def _covering(size: Size) -> int:
+    if not isinstance(size, int):
+        return 64
+    return next((n for n in (16, 32, 64, 96, 128, 192) if size <= n), _WIDEST)
+
+
+def grid(shape: AttentionShape, blocks: Blocks) -> Shape:
+    return product(shape.batch), cdiv(shape.columns, blocks.columns), cdiv(shape.queries, blocks.queries)
+
+
+def attention(shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
+    """The body of a kernel with that `grid`.
+
+    A result that is not finite is computed once more with the final weights, as NumPy has them. Whether an
+    infinite value gives infinity or NaN depends on those, and sums of unnormalised weights overflow sooner.
+    """
+    program = _Program(shape, blocks, hooks)
+    row = (1, blocks.queries)
+    # The least finite number in place of -inf: scores of -inf then give weights of 0, and a row of them 0/0.
+    top = pl.constant(row, shape.dtype, np.finfo(shape.dtype).min if hooks.shifted else 0)
+    result = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
+
+    def sweep(left: Any, top: Any, gain: Any, earlier: Any) -> tuple[Any, ...]:
+        top, total, acc = program.sweep(top, gain)
+        first = left == 2
+        result = np.where(first, acc / total.astype(shape.wide), np.where(np.isfinite(earlier), earlier, acc))
+        again = first & (~np.isfinite(result) & (total > 0) & program.inside()).any()
+        return np.where(again, 1, 0), top, 1 / total, result
+
+    start = [pl.constant((), "int64", 2), top, pl.constant(row, shape.dtype, 1), result]
+    result = pl.while_loop(lambda left, *_: left > 0, sweep, start)[-1]
+    hooks.finish(program.batch, program.query, program.column, result.T)
+
+
+class _Program:
+    def __init__(self, shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
+        self.shape, self.blocks, self.hooks = shape, blocks, hooks
+        self.batch = unravel(pl.program_id(0), shape.batch)
+        self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
+        self.q = None if blocks.turns else self.load_q(0)
+        self.skips = hooks.skips and self.q is not None
+        if self.skips:
+            self.reach = np.abs(self.q).max().astype(F64) * (1.01 * blocks.features)
+
+    def inside(self) -> Any:
+        return self.query + pl.arange(self.blocks.queries) < size_vector(self.shape.queries)
+
+    def load_q(self, feature: Any) -> pl.Vector:
+        return self.hooks.load_q(self.batch, feature, self.query, (self.blocks.features, self.blocks.queries))
+
+    def load_k(self, key: Any, feature: Any) -> pl.Vector:
+        return self.hooks.load_k(self.batch, key, feature, (self.blocks.keys, self.blocks.features))
+
+    def load_v(self, key: Any) -> pl.Vector:
+        return self.hooks.load_v(self.batch, self.column, key, (self.blocks.columns, self.blocks.keys))
+
+    def logits(self, key: Any) -> pl.Vector:
+        if self.q is not None:
+            return pl.dot(self.load_k(key, 0), self.q)
+        first = pl.dot(self.load_k(key, 0), self.load_q(0))
+        step = self.blocks.features
+
+        @pl.for_loop(step, size_vector(self.shape.features), step, init_args=[first])
+        def total(feature: Any, acc: pl.Vector) -> pl.Vector:
+            return pl.dot(self.load_k(key, feature), self.load_q(feature), acc)
+
+        return total[0]
+
+    def sweep(self, top: pl.Vector, gain: pl.Vector) -> tuple[pl.Vector, ...]:
+        """Over all keys: the maximum, the sum of the weights, scaled by `gain`, and the weighted sum."""
+        shape, blocks = self.shape, self.blocks
+        zeros = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
+
+        @pl.for_loop(
+            0, size_vector(shape.keys), blocks.keys, [top, pl.constant(top.shape, shape.dtype, 0), zeros]
+        )
+        def state(key: Any, top: Any, total: Any, acc: Any) -> Any:
+            score = self.hooks.score(self.batch, key, self.query, (blocks.keys, blocks.queries))
+
+            def scores(logits: Any) -> Any:
+                tile = score(logits).astype(shape.dtype)
+                if exact_quotient(shape.keys, blocks.keys) is not None:
+                    return tile
+                return np.where(
+                    key + pl.arange(blocks.keys)[:, None] < size_vector(shape.keys), tile, -np.inf
+                )
+
+            def update() -> tuple[Any, ...]:
+                tile = scores(self.logits(key))
+                higher = np.maximum(top, tile.max(0, keepdims=True)) if self.hooks.shifted else top
+                weights, decay = np.exp(tile - higher) * gain, np.exp(top - higher)
+                summed = pl.dot(self.load_v(key), weights.astype(shape.wide), acc * decay.astype(shape.wide))
+                return higher, total * decay + weights.sum(0, keepdims=True), summed
+
+            def skip() -> tuple[Any, ...]:  # a weight of 0 still makes NaN of a value that is not finite
+                return top, total, acc + (self.load_v(key).astype(shape.wide) * 0).sum(1, keepdims=True)
+
+            if not self.skips:
+                return update()
+            # No logit lies beyond this bound, so no score lies above both of the bound's.
+            bound = np.abs(self.load_k(key, 0)).max().astype(F64) * self.reach
+            highest = np.maximum(scores(bound), scores(-bound))
+            return pl.cond((highest - top < _UNDERFLOW[shape.dtype]).all(), skip, update)
+
+        return state
