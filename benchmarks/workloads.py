@@ -105,6 +105,22 @@ def transpose_add(xp, a, b):
     return a + b.T
 
 
+def matmul(xp, a, b):
+    return a @ b
+
+
+def linear(xp, x, w, bias):
+    return x @ w.T + bias
+
+
+def linear_gelu(xp, x, w, bias):
+    return bias_gelu(xp, x @ w, bias)
+
+
+def attention(xp, q, k, v):
+    return softmax(xp, q @ xp.swapaxes(k, -1, -2) / math.sqrt(q.shape[-1])) @ v
+
+
 def _batch_norm(F, x, weight, bias):
     return F.batch_norm(x.permute(0, 3, 1, 2), None, None, weight.float(), bias.float(), True).permute(
         0, 2, 3, 1
@@ -161,5 +177,25 @@ WORKLOADS = [
     Workload("stencil_f64", "map", stencil, ((2000, 2000),), dtype="float64"),
     Workload("nearest", "map", nearest, ((20000, 8), (256, 8))),
     Workload("transpose_add", "map", transpose_add, ((2048, 2048),) * 2),
+    Workload("matmul", "dot", matmul, ((1024, 1024),) * 2),
+    Workload("matmul_ragged", "dot", matmul, ((1000, 777), (777, 1111))),
+    Workload("matmul_skinny", "dot", matmul, ((8, 2048), (2048, 4096))),
+    Workload(
+        "linear", "dot", linear, ((128, 768), (3072, 768), (3072,)), lambda F, x, w, b: F.linear(x, w, b)
+    ),
+    Workload(
+        "linear_gelu",
+        "dot",
+        linear_gelu,
+        ((512, 768), (768, 3072), (3072,)),
+        lambda F, x, w, b: F.gelu(b.addmm(x, w), approximate="tanh"),
+    ),
+    Workload(
+        "attention",
+        "dot",
+        attention,
+        ((1, 12, 1024, 64),) * 3,
+        lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v),
+    ),
     Workload("tiny", "call", softmax, ((4, 16),), _softmax),
 ]
