@@ -21,6 +21,8 @@ from plait.profiling import Profile, profile
 from plait.program import Program
 from plait.runtime.threads import set_num_threads
 from plait.schedule.schedule import Stage
+from plait.sim.timeline import Timeline
+from plait.simulation import simulate
 from plait.streams.op import launch_op, op
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream
@@ -45,6 +47,7 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorAsync",
+    "Timeline",
     "TraceError",
     "__version__",
     "attention",
@@ -53,6 +56,7 @@ __all__ = [
     "op",
     "profile",
     "set_num_threads",
+    "simulate",
     "tensor",
     "welford",
 ]

@@ -9,15 +9,18 @@ import numpy as np
 
 from plait.base.sizes import Symbol, evaluate
 from plait.cpu.jit import Loaded
-from plait.runtime.plan import Allocation, Plan
+from plait.runtime.plan import Allocation, Launch, Plan
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 
 
 class Interpreted(Loaded):
-    """Takes the place of a kernel's machine code. `run` gets its buffers as arrays, and its sizes."""
+    """Takes the place of a kernel's machine code.
 
-    def __init__(self, run: Callable[[Sequence[_Array], Sequence[int]], None]) -> None:
+    `run` gets its arrays, its sizes, and the bytes by which the first buffers start into their arrays.
+    """
+
+    def __init__(self, run: Callable[[Sequence[_Array], Sequence[int], Sequence[int]], None]) -> None:
         self.run = run
 
     def address(self, name: str) -> int:
@@ -25,7 +28,9 @@ class Interpreted(Loaded):
 
 
 def is_interpreted(plan: Plan) -> bool:
-    return any(isinstance(launch.code, Interpreted) for launch in plan.launches)
+    return any(
+        isinstance(launch, Launch) and isinstance(launch.code, Interpreted) for launch in plan.launches
+    )
 
 
 def interpreting_runner(plan: Plan, sizes: Mapping[Symbol, int]) -> Callable[..., tuple[_Array, ...]]:
@@ -34,10 +39,9 @@ def interpreting_runner(plan: Plan, sizes: Mapping[Symbol, int]) -> Callable[...
     def run(*inputs: _Array) -> tuple[_Array, ...]:
         slots = [*inputs, *[_allocate(allocation, sizes) for allocation in plan.allocations]]
         for launch in plan.launches:
-            assert isinstance(launch.code, Interpreted)
-            launch.code.run(
-                [slots[slot] for slot in launch.slots], [evaluate(n, sizes) for n in launch.sizes]
-            )
+            assert isinstance(launch, Launch) and isinstance(launch.code, Interpreted)
+            values, offsets = ([evaluate(n, sizes) for n in each] for each in (launch.sizes, launch.offsets))
+            launch.code.run([slots[slot] for slot in launch.slots], values, offsets)
         return tuple(slots[slot] for slot in plan.outputs)
 
     return run

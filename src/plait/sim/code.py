@@ -18,10 +18,10 @@ _launches: ContextVar[list[list[Event]] | None] = ContextVar("launches", default
 def simulated_code(kernel: Kernel) -> Interpreted:
     """`kernel` is pipelined, and still has its asynchronous statements."""
 
-    def run(arrays: Sequence[Array], sizes: Sequence[int]) -> None:
+    def run(arrays: Sequence[Array], sizes: Sequence[int], offsets: Sequence[int]) -> None:
         if (launches := _launches.get()) is not None:
             launches.append([])
-        interpret(kernel, arrays, sizes, launches[-1] if launches else None)
+        interpret(kernel, arrays, sizes, launches[-1] if launches else None, offsets)
 
     return Interpreted(run)
 

@@ -45,13 +45,20 @@ from plait.sim.tracker import Tracker
 
 
 def interpret(
-    kernel: Kernel, arrays: Sequence[Array], sizes: Sequence[int], events: list[Event] | None = None
+    kernel: Kernel,
+    arrays: Sequence[Array],
+    sizes: Sequence[int],
+    events: list[Event] | None = None,
+    offsets: Sequence[int] = (),
 ) -> None:
-    """Does what the compiled kernel would with these buffers and sizes. `events` gets its steps."""
+    """Does what the compiled kernel would with these buffers and sizes. `events` gets its steps.
+
+    The first buffers start `offsets` bytes into their arrays.
+    """
     machine = _Machine(Tracker(events))
     machine.names.update({symbol.key: int(n) for symbol, n in zip(kernel.sizes, sizes, strict=True)})
-    for buffer, array in zip(kernel.buffers, arrays, strict=True):
-        machine.bind_argument(buffer, array)
+    for k, (buffer, array) in enumerate(zip(kernel.buffers, arrays, strict=True)):
+        machine.bind_argument(buffer, array, offsets[k] // array.itemsize if k < len(offsets) else 0)
     body = (
         expand_folds(kernel.body)
         if any(isinstance(s, Accumulate) for s in walk(kernel.body))
@@ -72,12 +79,12 @@ class _Machine:
         self.line: Line | None = None  # of the statement that is running
         self._summaries: dict[int, tuple[bool, str, Line | None]] = {}
 
-    def bind_argument(self, buffer: Buffer, array: Array) -> None:
+    def bind_argument(self, buffer: Buffer, array: Array, offset: int) -> None:
         data, origin = flattened(array)
         strides = [step // array.itemsize for step in array.strides]
         tracked = self.tracker.track(buffer.name, array.shape, strides=strides, span=(data.size, origin))
         self.memories[buffer] = Memory(
-            buffer.name, data, origin, None if buffer.memory == "input" else tracked
+            buffer.name, data, origin + offset, None if buffer.memory == "input" else tracked
         )
 
     def allocate(self, buffer: Buffer, line: Line | None) -> None:
