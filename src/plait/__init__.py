@@ -17,6 +17,7 @@ from plait.fuse import fuse
 from plait.hand.fusion import Fusion
 from plait.hand.schedule import Schedule
 from plait.hand.welford import welford
+from plait.kernels.kernel import autotune, kernel
 from plait.profiling import Profile, profile
 from plait.program import Program
 from plait.runtime.threads import set_num_threads
@@ -51,7 +52,9 @@ __all__ = [
     "TraceError",
     "__version__",
     "attention",
+    "autotune",
     "fuse",
+    "kernel",
     "launch_op",
     "op",
     "profile",

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ov
 import numpy as np
 
 from plait import launched
-from plait.base.errors import FallbackWarning, PlaitError, TraceError
+from plait.base.errors import FallbackWarning, TraceError
 from plait.base.events import name_of
 from plait.base.source import Line, user_line
 from plait.capture import arrays
@@ -23,7 +23,7 @@ from plait.capture.guards import MISSING
 from plait.capture.mirror import History, Inlined
 from plait.capture.spec import Spec
 from plait.entry import Entry, Failure, build
-from plait.program import FusedProgram, Program, arrays_in, spec_of
+from plait.program import FusedProgram, Program, arrays_in, checked_target, default_target, spec_of
 from plait.streams.dispatch import first_promise
 from plait.streams.host import map_leaves
 from plait.streams.overloaded import Overloaded
@@ -34,7 +34,6 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-_TARGETS = ("cpu", "sim", "eager")
 _MOST_ENTRIES = 512
 _MOST_PER_KEY = 64  # these are tried in turn
 _MOST_TRACES = 3  # in one call
@@ -58,14 +57,6 @@ def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
         return _key((value.start, value.stop, value.step), 1)
     shaped = arrays.is_array(value) and not getattr(value, "is_nested", False)
     return (kind, value.shape, value.dtype) if shaped else kind
-
-
-def _checked_target(target: object, origin: str = "") -> str:
-    if target not in _TARGETS:
-        raise PlaitError(
-            f"there is no target {target!r}{origin}", remedy='The targets are "cpu", "sim" and "eager".'
-        )
-    return str(target)
 
 
 class Fused(Inlined, Overloaded[P, R]):
@@ -98,7 +89,7 @@ class Fused(Inlined, Overloaded[P, R]):
 
     def on(self, target: str) -> Fused[P, R]:
         """The same function on another target: "cpu", "sim" to interpret it, or "eager" for plain NumPy."""
-        return self._variant(self._strict, _checked_target(target))
+        return self._variant(self._strict, checked_target(target))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program[R]:
         """Compile for these arguments, among which a `Spec` may stand for any array."""
@@ -152,7 +143,7 @@ class Fused(Inlined, Overloaded[P, R]):
 
     def _chosen_target(self) -> str:
         if self._target is None:
-            self._target = _checked_target(os.environ.get("PLAIT_TARGET") or "cpu", " (from PLAIT_TARGET)")
+            self._target = default_target()
         return self._target
 
     def _by_name(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:

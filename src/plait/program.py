@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait.base.errors import ScheduleError, ShapeError
+from plait.base.errors import PlaitError, ScheduleError, ShapeError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
@@ -15,18 +16,35 @@ from plait.capture.spec import Spec
 from plait.compiler import Compiled, Kernel
 from plait.schedule.schedule import Stage
 from plait.streams.host import DEEPEST
+from plait.streams.overloaded import Overloaded
 from plait.streams.promise import TensorAsync
 
 R_co = TypeVar("R_co", covariant=True)
 
+_TARGETS = ("cpu", "sim", "eager")
 
-class Program(Inlined, ABC, Generic[R_co]):
+
+def checked_target(target: object, origin: str = "") -> str:
+    if target not in _TARGETS:
+        raise PlaitError(
+            f"there is no target {target!r}{origin}", remedy='The targets are "cpu", "sim" and "eager".'
+        )
+    return str(target)
+
+
+def default_target() -> str:
+    return checked_target(os.environ.get("PLAIT_TARGET") or "cpu", " (from PLAIT_TARGET)")
+
+
+class Program(Inlined, ABC, Overloaded[..., R_co]):
     """What `compile` returns. Call it with arrays that fit what it was compiled for."""
 
     _compiled: Compiled
 
-    @abstractmethod
-    def __call__(self, /, *args: Any, **kwargs: Any) -> R_co: ...
+    if not TYPE_CHECKING:
+
+        @abstractmethod
+        def __call__(self, /, *args, **kwargs): ...
 
     @property
     def kernels(self) -> Sequence[Kernel]:
@@ -80,15 +98,15 @@ def check_arrays(expected: dict[str, Spec], given: dict[str, Any]) -> None:
 
 def spec_of(array: Any) -> Spec:
     """For a tensor too: PyTorch names its dtypes as NumPy does."""
-    return array if type(array) is Spec else Spec(array.shape, _dtype_name(array))
+    return array if type(array) is Spec else Spec(array.shape, dtype_name(array))
 
 
-def _dtype_name(array: Any) -> str:
+def dtype_name(array: Any) -> str:
     return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
 
 
 def _fits(array: Any, spec: Spec) -> bool:
-    if len(array.shape) != len(spec.shape) or _dtype_name(array) != spec.dtype.name:
+    if len(array.shape) != len(spec.shape) or dtype_name(array) != spec.dtype.name:
         return False
     return all(wanted in (None, extent) for wanted, extent in zip(spec.shape, array.shape, strict=True))
 

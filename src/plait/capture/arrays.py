@@ -22,6 +22,7 @@ __all__ = [
     "prepared",
     "run_plain",
     "to_tensor",
+    "view_of",
 ]
 
 
@@ -54,7 +55,7 @@ def _tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
     return None
 
 
-def _view(array: Any) -> Any:
+def view_of(array: Any) -> Any:
     """An ndarray that shares its memory."""
     if isinstance(array, np.ndarray):
         return array.view(np.ndarray)
@@ -71,7 +72,7 @@ def obstacle(array: Any) -> tuple[str, str] | None:
     if not isinstance(array, np.ndarray):
         if type(array) is not Tensor and (found := _tensor_obstacle(array)):
             return found
-        array = _view(array)
+        array = view_of(array)
     if type(array) not in (np.ndarray, np.memmap):
         return f"a {type(array).__name__}", "Pass a plain ndarray, and a mask as an array of its own."
     if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) not in SHORT_NAMES:
@@ -84,7 +85,7 @@ def prepared(array: Any) -> Any:
     """A view that kernels can read, or else a copy. It raises for a tensor that must not be fused."""
     if not isinstance(array, np.ndarray | Tensor) and (not array.is_cpu or _needs_grad(array)):
         raise LookupError
-    return made_ready(_view(array))
+    return made_ready(view_of(array))
 
 
 def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +101,7 @@ def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         tensors = {key: tensor for key, tensor in tensors.items() if type(tensor) is Tensor}
     if not tensors:
         return function(*args, **kwargs)
-    views = {key: _view(tensor) for key, tensor in tensors.items()}
+    views = {key: view_of(tensor) for key, tensor in tensors.items()}
     given = {id(view): tensors[key] for key, view in views.items() if type(tensors[key]) is Tensor}
     args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
     result = function(*args, **kwargs)

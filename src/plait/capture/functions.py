@@ -82,7 +82,9 @@ class Functions:
         guards.require(f"{source.name}.__code__ is {guards.name(code)}")
         if source.given:
             guards.require(f"{source.name}.__globals__ is {guards.name(function.__globals__)}")
-        if ways := sorted(_WAYS_OUT.intersection(name for part in _nested(code) for name in part.co_names)):
+        if ways := sorted(
+            _WAYS_OUT.intersection(name for part in nested_code(code) for name in part.co_names)
+        ):
             problem = f"{function.__qualname__} uses `{ways[0]}`, whose effects cannot be followed"
             return mirror.opaque(function, source, problem, "Do that outside the fused function.")
         self._codes.append(code)
@@ -130,12 +132,12 @@ class Functions:
 
     def _fill(self, cell: types.CellType, real: types.CellType, place: Source, name: str) -> None:
         guards = self.mirror.guards
-        if (value := _contents(real)) is MISSING:
-            guards.require(f"{guards.name(_contents)}({place.name}) is {guards.name(MISSING)}")
+        if (value := cell_contents(real)) is MISSING:
+            guards.require(f"{guards.name(cell_contents)}({place.name}) is {guards.name(MISSING)}")
         else:
             cell.cell_contents = self.mirror.of(value, guards.step(place, "{}.cell_contents"))
         self.mirror.watch(
-            unchanged(lambda: [_contents(cell)]),
+            unchanged(lambda: [cell_contents(cell)]),
             f"the variable `{name}`",
             lambda: self._line_that_stores(name),
         )
@@ -148,7 +150,7 @@ class Functions:
 
     def _line_that_stores(self, name: str) -> Line | None:
         """Only for the message: the store itself is found by what it left in the mirror."""
-        for code in (part for whole in self._codes for part in _nested(whole)):
+        for code in (part for whole in self._codes for part in nested_code(whole)):
             for step in dis.get_instructions(code):
                 stores = step.opname == "STORE_GLOBAL" or (
                     step.opname == "STORE_DEREF" and name in code.co_freevars
@@ -194,15 +196,15 @@ class Functions:
         return call
 
 
-def _contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return MISSING
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

@@ -86,6 +86,10 @@ class Guards:
             self._required.add(condition)
             self.lines.append(f"if not ({condition}): raise LookupError")
 
+    def holds(self, condition: str) -> bool:
+        """Whether a condition on named objects alone is true now."""
+        return bool(eval(condition, {}, self._namespace))
+
     def require_object(self, source: Source, value: object) -> None:
         if source.name != self.name(value):
             self.require(f"{source.name} is {self.name(value)}")

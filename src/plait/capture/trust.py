@@ -54,6 +54,12 @@ _STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, "<frozen ")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+class SelfGuarding:
+    """A callable of Plait's that may be called as it is while tracing, and then adds its own guards."""
+
+    __slots__ = ()
+
+
 def is_pure(module: object, name: object = None) -> bool:
     """Whether a module, or the thing of that name in it, is one of these libraries'."""
     if not isinstance(module, str) or module.startswith(_IMPURE_MODULES):
@@ -105,7 +111,7 @@ def is_python_class(cls: type) -> bool:
 def is_constant(value: Any) -> bool:
     """Whether it can be used as it is: it never changes, and leads to nothing that does."""
     kind = type(value)
-    if kind in _SCALARS or kind in _TOKENS:
+    if kind in _SCALARS or kind in _TOKENS or issubclass(kind, SelfGuarding):
         return True
     if kind is tuple:
         return all(map(is_constant, value))

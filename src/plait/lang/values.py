@@ -19,6 +19,7 @@ from plait.lang.vector import FUNCTIONS, Vector, as_vector, is_weak, node_of, si
 from plait.tiles import ir
 from plait.trace.dispatch import record
 from plait.trace.elementwise import fill
+from plait.trace.number import Number, as_size
 
 
 def constant_int(tracer: KernelTracer, value: Any, what: str) -> int:
@@ -115,6 +116,8 @@ def cdiv(a: Any, b: Any) -> Any:
     """`a / b`, rounded up. It works inside and outside kernels."""
     if isinstance(a, Poly) or isinstance(b, Poly):
         return sizes.cdiv(a, b)
+    if numbers := [x for x in (a, b) if type(x) is Number and x.extent is not None]:  # in a fused function
+        return numbers[0].tracer.extent(sizes.cdiv(as_size(a), as_size(b)))
     if isinstance(a, Vector) or isinstance(b, Vector):
         x, y = size_of(a), size_of(b)
         if x is not None and y is not None and at_most(1, y) and promotion.fits(x + y):

@@ -1,0 +1,1 @@
+"""`plait.kernel` and `plait.autotune`: from a function in the tile language to calls on arrays."""

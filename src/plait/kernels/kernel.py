@@ -1,0 +1,255 @@
+"""`plait.kernel`: checks a call against the signature, finds its code, and remembers both."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.base.source import user_line
+from plait.capture import arrays, trust
+from plait.capture.spec import Spec
+from plait.cpu.target import named_target
+from plait.kernels import operands, tuning
+from plait.kernels.fused import TracedCall
+from plait.kernels.program import KernelProgram, examples
+from plait.kernels.runners import compiled_runner, eager_runner
+from plait.kernels.signature import Binding, Definition
+from plait.kernels.variants import Variants, frozen
+from plait.lang.tracer import KindError
+from plait.program import Program, checked_target, default_target, spec_of
+from plait.streams.dispatch import dispatch, has_tensors, refuse_write
+from plait.streams.overloaded import Overloaded
+from plait.trace import Tracer
+from plait.trace.dispatch import record, thread
+from plait.trace.number import pinned
+
+_MOST_CALLS = 1024
+_ARRAY = np.ndarray
+
+
+class Kernel(Overloaded[..., Any], trust.SelfGuarding):
+    """A function in the tile language, to be called on arrays. `plait.kernel` makes it."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, definition: Definition, variants: Variants, tuner: tuning.Tuner | None, target: str | None
+    ) -> None:
+        functools.update_wrapper(self, definition.function, updated=())  # type: ignore[arg-type, unused-ignore]
+        self._definition, self._variants, self._tuner, self._target = definition, variants, tuner, target
+        self._calls: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+        self._others: dict[str, Kernel] = {}
+
+    def on(self, target: str) -> Kernel:
+        """The same kernel on another target: "cpu", "sim", or "eager" to run it as Python."""
+        if (target := checked_target(target)) not in self._others:
+            self._others[target] = Kernel(self._definition, self._variants, self._tuner, target)
+        return self._others[target]
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program[Any]:
+        """Compile for these arguments, among which a `Spec` may stand for any array."""
+        given, constants = self._definition.arrange(args, kwargs)
+        values = examples(self._definition, given, constants)
+        binding = self._bind(values, constants, self._planned(values, constants), self._chosen_target())
+        fixed = Kernel(self._definition, self._variants, None, self._target)
+        code = self._variants.find(binding)[0].code(named_target(self._chosen_target()))
+        return KernelProgram(fixed, self._definition, binding, code)
+
+    def __repr__(self) -> str:
+        return f"<plait kernel {self._definition.name} {self._definition.signature}>"
+
+    def __reduce__(self) -> Any:
+        """By name if it is a decorated definition, as for a function, and never with its machine code."""
+        own = self._definition
+        found: Any = inspect.getmodule(own.function)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        if isinstance(found, Kernel) and (found._definition, found._tuner) == (own, self._tuner):
+            return self.__qualname__ if found is self else (Kernel.on, (found, self._chosen_target()))
+        tuned = self._tuner and self._tuner.configurations
+        return _made, (own.function, own.signature, own.grid, own.out, tuned, self._target)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.tracer is not None:
+            return record(thread.tracer, self._traced, args, kwargs)
+        # The flags tell whether an array is aligned and writable.
+        layouts = [(a.dtype, a.shape, a.strides, a.flags.num) if type(a) is _ARRAY else type(a) for a in args]
+        key = (*layouts, frozen(kwargs)) if kwargs else tuple(layouts)
+        if (known := self._calls.get(key)) is not None and known[0]():
+            return known[1](*args)
+        return self._first_call(args, kwargs, key)
+
+    if not TYPE_CHECKING:
+        __call__ = _call
+
+    def _chosen_target(self) -> str:
+        self._target = self._target or default_target()
+        return self._target
+
+    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
+        """Any call that is not yet known, or whose arguments have to be converted."""
+        definition, count = self._definition, self._definition.inputs
+        given, constants = definition.arrange(args, kwargs)
+        if has_tensors(given):
+            return dispatch(self._call, self._prepare_launch, tuple(given), constants)
+        views = [operands.viewed(definition, k, value) for k, value in enumerate(given)]
+        ready = [operands.usable(view, k >= count) for k, view in enumerate(views)]
+        if len(constants) == len(kwargs) and all(a is b for a, b in zip(given, ready, strict=True)):
+            return self._remember(args, ready, constants, key)(*args)
+        operands.check_apart(definition, views[count:])
+        found = self._call(*ready, **constants)
+        results, export = [], arrays.to_tensor if any(map(arrays.is_tensor, given)) else lambda x: x
+        for k, result in enumerate(found if isinstance(found, tuple) else (found,), count):
+            if ready[k] is not views[k]:
+                views[k][...] = result
+            results.append(export(result) if given[k] is None else given[k])
+        return tuple(results) if isinstance(found, tuple) else results[0]
+
+    def _remember(
+        self, args: tuple[Any, ...], values: list[Any], constants: dict[str, Any], key: Hashable
+    ) -> Callable[..., Any]:
+        """The function for all calls with this key."""
+        definition, target = self._definition, self._chosen_target()
+        by_plan: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+
+        def prepare(values: list[Any], planned: Any) -> tuple[Callable[[], bool], Callable[..., Any]]:
+            binding = self._bind(values, constants, planned, target)
+            return self._caller(binding, values[:length], functools.partial(self._call, **constants))
+
+        def by_out(*args: Any) -> Any:  # `out=` may look at values, so it is asked at every call
+            values = [*args, *[None] * (len(definition.names) - length)]
+            known = by_plan.get(planned := self._planned(values, constants))
+            if known is None or not known[0]():
+                known = _keep(by_plan, planned, prepare(values, planned))
+            return known[1](*args)
+
+        length = len(args)
+        asks = callable(definition.out) and any(value is None for value in values)
+        entry = (_always, by_out) if asks else prepare(values, self._planned(values, constants))
+        return _keep(self._calls, key, entry)[1]
+
+    def _planned(self, values: Sequence[Any], constants: Mapping[str, Any]) -> tuple[Spec, ...] | None:
+        if all(value is not None for value in values):
+            return None
+        first = self._tuner.configurations[0] if self._tuner else {}
+        return self._definition.planned(values[: self._definition.inputs], {**first, **constants})
+
+    def _bind(self, values: Sequence[Any], constants: dict[str, Any], planned: Any, target: str) -> Binding:
+        """It tunes if it has to, and if the values hold data."""
+        definition, count = self._definition, self._definition.inputs
+        layouts = [None if value is None else operands.layout_of(value) for value in values]
+        if self._tuner is None:
+            return definition.bind(layouts, constants, planned)
+
+        def bind(chosen: dict[str, Any]) -> Binding:
+            return definition.bind(layouts, chosen, planned and definition.planned(values[:count], chosen))
+
+        if target != "cpu":
+            return self._tuner.candidates(constants, bind, None)[0][1]
+        trial = None
+        if all(type(value) is _ARRAY or value is None or operands.is_number(value) for value in values):
+            prepare = lambda binding: self._caller(binding, values, self._call)[1]  # noqa: E731
+            trial = tuning.trials(values[:count], values[count:], prepare)
+        return self._tuner.choose(
+            self._tuner.candidates(constants, bind, self._variants), self._variants, trial
+        )
+
+    def _caller(
+        self, binding: Binding, given: Sequence[Any], again: Callable[..., Any]
+    ) -> tuple[Callable[[], bool], Callable[..., Any]]:
+        """A test of whether the function is still right, and the function."""
+        definition, target = self._definition, self._chosen_target()
+        passed = [k < len(given) and given[k] is not None for k in range(len(definition.names))]
+        if target == "eager":
+            return _never, operands.caller(
+                definition, given, eager_runner(definition, binding, passed), again
+            )
+        variant, sizes = self._variants.find(binding)
+        run = compiled_runner(definition, binding, passed, variant, sizes, named_target(target))
+        return variant.is_fresh, operands.caller(definition, given, run, again)
+
+    def _prepare_launch(self, /, *args: Any, **constants: Any) -> tuple[Any, Callable[..., Any]]:
+        """The caller's part of a launch: it finds the mistakes, and leaves compiling to the device thread."""
+        definition, count = self._definition, self._definition.inputs
+        if any(value is not None for value in args[count:]):
+            raise refuse_write(f"the kernel `{definition.name}`")
+        values = [x if operands.is_number(x) else spec_of(x) for x in args[:count]] + [*args[count:]]
+        binding = self._bind(values, constants, self._planned(values, constants), "sim")
+        if self._chosen_target() != "eager" and self._tuner is None:
+            self._variants.find(binding)
+        specs = tuple(Spec(layout.shape, layout.dtype) for layout in binding.layouts[count:])  # type: ignore[arg-type]
+        return specs[0] if len(specs) == 1 else specs, self._call
+
+    def _traced(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, constants = self._definition.arrange(args, kwargs)
+        constants = pinned(constants)
+        if self._tuner is None:
+            results = TracedCall(tracer, self._definition, given, constants).compiled(self._variants)
+        else:
+            call = TracedCall(tracer, self._definition, given, {**self._tuner.configurations[0], **constants})
+            results = call.at_run_time(functools.partial(self._call, **constants))
+        return results[0] if len(results) == 1 else results
+
+
+def _always() -> bool:
+    return True
+
+
+def _never() -> bool:
+    return False
+
+
+def _keep(cache: dict[Hashable, Any], key: Hashable, entry: Any) -> Any:
+    if len(cache) >= _MOST_CALLS:
+        cache.clear()
+    cache[key] = entry
+    return entry
+
+
+def _made(
+    function: Any, signature: str, grid: Any, out: Any, tuned: Any = None, target: Any = None
+) -> Kernel:
+    definition = Definition(function, signature, grid, out)
+    return Kernel(definition, Variants(definition), tuned and tuning.Tuner(definition, tuned), target)
+
+
+def kernel(signature: str, grid: Any = None, *, out: Any = None) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a kernel of a function that is written in `plait.lang`.
+
+    `signature` names the sizes of the inputs and outputs, as in "(m,k),(k,n)->(m,n)". `grid` is a tuple, or
+    a function of sizes and constants by name, and the kernel runs once for each point of it. `out` takes
+    the inputs, and gives a `Spec` for each output that the caller may leave out.
+    """
+    if callable(signature):
+        raise KindError("a kernel needs its signature", user_line(), 'Write @plait.kernel("(n),(n)->(n)").')
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        if isinstance(function, Kernel) or not callable(function):
+            problem = f"plait.kernel takes a function, but got {function!r}"
+            raise KindError(problem, user_line(), "Put it directly above the `def`.")
+        return _made(function, signature, grid, out)
+
+    return decorate
+
+
+def autotune(configurations: Iterable[Mapping[str, Any]]) -> Callable[[Kernel], Kernel]:
+    """Choose among these values for a kernel's constants by timing them, at the first call for each size.
+
+    The winner is printed, and remembered on disk. Timing never touches the caller's outputs.
+    """
+
+    def decorate(untuned: Kernel) -> Kernel:
+        if not isinstance(untuned, Kernel):
+            problem = f"plait.autotune takes a kernel, but got {untuned!r}"
+            raise KindError(problem, user_line(), "Put @plait.autotune above @plait.kernel.")
+        own = untuned._definition
+        tuner = tuning.Tuner(own, tuning.checked_configurations(own, configurations))
+        return Kernel(own, untuned._variants, tuner, untuned._target)
+
+    return decorate

@@ -1,0 +1,118 @@
+"""A call's arrays as users hold them, and as a kernel needs them: aligned, native, and apart from outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from plait.base.dtypes import SHORT_NAMES
+from plait.base.errors import ShapeError
+from plait.base.source import user_line
+from plait.capture import arrays
+from plait.kernels.signature import Definition, Layout
+from plait.lang.tracer import KindError
+from plait.runtime.plan import Runner
+
+NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in NUMBERS or (isinstance(value, np.generic) and value.dtype in SHORT_NAMES)
+
+
+def layout_of(value: Any) -> Layout:
+    """Of a number, an array that kernels can read, or anything else with a shape and a dtype."""
+    if type(value) in NUMBERS:
+        return Layout((), NUMBERS[type(value)], weak=True)
+    strides = tuple(step // value.itemsize for step in value.strides) if type(value) is np.ndarray else None
+    return Layout(tuple(value.shape), np.dtype(value.dtype.type), strides)
+
+
+def _overlaps_itself(array: Any) -> bool:
+    """Whether two of its elements may be one, as in a broadcast or a sliding window."""
+    reach = array.itemsize
+    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and step < reach:
+            return bool(array.size)
+        reach += step * (extent - 1)
+    return False
+
+
+def viewed(definition: Definition, k: int, value: Any) -> Any:
+    """Argument `k` as a number, or as an ndarray that shares its memory if it has any."""
+    name, output = definition.names[k], k >= definition.inputs
+    if value is None or (is_number(value) and not output):
+        return value
+    if not arrays.is_array(value) and not output and (np.iterable(value) or hasattr(value, "__array__")):
+        value = np.asarray(value)
+    remedy = "Pass an array, of shape () for a single number." if output else "Pass an array or a number."
+    if found := arrays.obstacle(value) if arrays.is_array(value) else (f"a {type(value).__name__}", remedy):
+        raise KindError(f"`{definition.name}` cannot take {found[0]} as `{name}`", user_line(), found[1])
+    view = value if type(value) is np.ndarray else arrays.view_of(value)
+    if output and not view.flags.writeable:
+        raise ShapeError(
+            f"the output `{name}` of `{definition.name}` is read-only",
+            user_line(),
+            "Pass a writable array, or leave the output out to get a new one.",
+        )
+    return view
+
+
+def is_usable(value: Any, output: bool) -> bool:
+    """Whether a kernel can take this result of `viewed` as it is."""
+    if type(value) is not np.ndarray:
+        return True
+    return arrays.is_ready(value) and not (output and _overlaps_itself(value))
+
+
+def usable(value: Any, output: bool) -> Any:
+    return value if is_usable(value, output) else value.astype(value.dtype.newbyteorder("="), order="K")
+
+
+def check_apart(definition: Definition, outputs: Sequence[Any]) -> None:
+    for (first, a), (second, b) in combinations(
+        zip(definition.names[definition.inputs :], outputs, strict=False), 2
+    ):
+        if a is not None and b is not None and np.may_share_memory(a, b) and np.shares_memory(a, b):
+            raise ShapeError(
+                f"the outputs `{first}` and `{second}` of `{definition.name}` overlap",
+                user_line(),
+                "Pass separate arrays. An output may overlap inputs.",
+            )
+
+
+def _as_array(value: Any) -> Any:
+    try:
+        return np.asarray(value, NUMBERS.get(type(value)))
+    except OverflowError:
+        raise ShapeError(f"{value} does not fit in an int64", user_line(), "Pass it as a float.") from None
+
+
+def caller(
+    definition: Definition, given: Sequence[Any], run: Runner, again: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The function that makes a call on arguments that are like `given`, and gives what the user gets.
+
+    Where an input overlaps an output, a copy of it goes to `again`, since the copy has other strides.
+    """
+    inputs, single = definition.inputs, len(definition.names) == definition.inputs + 1
+    plain = all(type(value) is np.ndarray for value in given)
+    if plain and len(given) == inputs:
+        return (lambda *args: run(*args)[0]) if single else run
+    held = [k for k, value in enumerate(given) if type(value) is np.ndarray]
+    pairs = [(i, o) for i in held if i < inputs for o in held if o >= inputs]
+    several, overlap = sum(k >= inputs for k in held) > 1, np.may_share_memory
+
+    def call(*args: Any) -> Any:
+        if several:
+            check_apart(definition, args[inputs:])
+        for i, o in pairs:
+            if overlap(args[i], args[o]):
+                return again(*args[:i], args[i].copy("K"), *args[i + 1 :])
+        results = run(*args) if plain else run(*[_as_array(x) for x in args if x is not None])
+        return results[0] if single else results
+
+    return call

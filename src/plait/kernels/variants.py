@@ -1,0 +1,132 @@
+"""A kernel's traces: one for each set of dtypes, constants and unit strides, whatever the sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait.base import events
+from plait.base.errors import ShapeError
+from plait.base.sizes import Size, Symbol, dense_strides
+from plait.base.source import user_line
+from plait.capture.reachable import Reach
+from plait.compiler.tiles import TileCode, tile_code
+from plait.cpu.target import Target
+from plait.kernels.signature import PROGRAM_LIMIT, Binding, Definition
+from plait.lang.arguments import Argument
+from plait.lang.recording import Recorder, Recording, record_kernel
+from plait.lang.tracer import SIZE_LIMIT
+
+_MOST_VARIANTS = 256
+
+
+class _Identity:
+    """A key for an object that may have no hash. It keeps the object alive, and so its id its own."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.value is self.value
+
+
+def frozen(value: Any) -> Hashable:
+    """A key for a constant, by which 1, 1.0 and True differ. A trace's guards look inside other objects."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value
+    if kind is float or kind is bool or kind is complex:
+        return kind, repr(value)
+    if kind is tuple or kind is list:
+        return kind, *map(frozen, value)
+    if kind is dict:
+        return kind, *value, *map(frozen, value.values())
+    if isinstance(value, np.generic):
+        return kind, value.tobytes()
+    return (kind, value) if isinstance(value, np.dtype) else _Identity(value)
+
+
+def generalised(
+    definition: Definition, binding: Binding
+) -> tuple[tuple[Argument, ...], tuple[Size, ...], dict[Symbol, Size]]:
+    """The arguments and the grid in symbols, and the value of each symbol in this call."""
+    values: dict[Symbol, Size] = {}
+
+    def symbol(name: str, low: int, limit: int, value: Size) -> Size:
+        values[made := Symbol(name, low, limit)] = value
+        return made.size
+
+    def extent(axis: str | int) -> Size:
+        if isinstance(axis, int) or axis in binding.constants:
+            return axis if isinstance(axis, int) else binding.sizes[axis]
+        return symbol(f"size_{axis}", 0, SIZE_LIMIT, binding.sizes[axis])
+
+    arguments = []
+    for k, (name, layout) in enumerate(zip(definition.names, binding.layouts, strict=True)):
+        given = dense_strides(layout.shape) if layout.strides is None else layout.strides
+        # No element depends on the stride of an axis of 1, nor on any of an empty array's.
+        idle = [n == 1 or 0 in layout.shape for n in layout.shape]
+        given = tuple(0 if unused else step for unused, step in zip(idle, given, strict=True))
+        if any(isinstance(step, int) and abs(step) >= SIZE_LIMIT for step in given):
+            raise ShapeError(f"a stride of `{name}` is 2**40 elements or more", user_line(), "Pass a copy.")
+        unit = (
+            len(given) - 1 if any(idle[-1:]) else max((a for a, s in enumerate(given) if s == 1), default=-1)
+        )
+        strides = tuple(
+            1 if axis == unit else symbol(f"stride{k}_{axis}", -SIZE_LIMIT, SIZE_LIMIT, step)
+            for axis, step in enumerate(given)
+        )
+        shape, scalar = tuple(map(extent, definition.axes[k])), definition.scalar(k, layout)
+        arguments.append(Argument(name, layout.dtype, shape, strides, k >= definition.inputs, scalar))
+    grid = binding.grid
+    if callable(definition.grid):  # an empty grid is never launched
+        grid = tuple(symbol(f"grid{axis}", 1, PROGRAM_LIMIT, n) for axis, n in enumerate(grid))
+    return tuple(arguments), tuple(n or 1 for n in grid), values
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """`is_fresh` says whether all that the function could read besides its arguments is as it was."""
+
+    name: str
+    recording: Recording
+    is_fresh: Callable[[], bool]
+    _codes: dict[Target, TileCode]
+
+    def code(self, target: Target) -> TileCode:
+        if target not in self._codes:
+            with events.span("compile", self.name):
+                self._codes[target] = tile_code(self.recording.kernel, target)
+            events.name_kernel(self._codes[target].loaded, self.name)
+        return self._codes[target]
+
+
+class Variants:
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._known: dict[Hashable, Variant] = {}
+
+    def find(self, binding: Binding) -> tuple[Variant, tuple[Size, ...]]:
+        """The trace for a call, and the values of its sizes."""
+        arguments, grid, values = generalised(self._definition, binding)
+        key = arguments, grid, frozen(dict(sorted(binding.constants.items())))
+        if (variant := self._known.get(key)) is None or not variant.is_fresh():
+            if len(self._known) >= _MOST_VARIANTS:
+                self._known.clear()
+            variant = self._known[key] = self._trace(arguments, grid, binding.constants)
+        return variant, tuple(values[symbol] for symbol in variant.recording.kernel.sizes)
+
+    def _trace(self, arguments: Any, grid: Any, constants: Mapping[str, Any]) -> Variant:
+        definition = self._definition
+        reach = Reach(definition.function, definition.grid, definition.out, *constants.values())
+        with events.span("trace", definition.name), (tracer := Recorder(grid)):
+            recording = record_kernel(tracer, definition.function, arguments, constants)
+        return Variant(definition.name, recording, reach.guard(), {})
