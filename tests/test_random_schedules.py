@@ -214,7 +214,7 @@ def test_random_schedules_are_refused_or_right():
         with mock.patch.dict(os.environ, PLAIT_VECTOR_BYTES=width):
             outcomes.append(check_one(random.Random(number)))
 
-    with mock.patch("plait.compiler.kernels.run_passes", run_verified_passes):
+    with mock.patch("plait.compiler.backend.run_passes", run_verified_passes):
         check()
     compiled = [effective for effective in outcomes if effective is not None]
     assert len(compiled) > 0.75 * len(outcomes)

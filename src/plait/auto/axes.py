@@ -65,13 +65,14 @@ class Axes:
         for origin, kind in zip(origins, kinds, strict=False):
             self.stage.parallelize(self.number(origin), kind)
 
-    def share(self, origins: Sequence[Origin]) -> None:
-        """Give the threads as many of these loops as are sure to make plenty of tasks."""
+    def share(self, origins: Sequence[Origin]) -> Sequence[Origin]:
+        """Give the threads as many of these loops as make plenty of tasks. Some may come back merged."""
         tasks = accumulate((o.extent if isinstance(o.extent, int) else 1 for o in origins), operator.mul)
         needed = next((k for k, count in enumerate(tasks, 1) if count >= 8 * ENOUGH_TASKS), len(origins))
         if (extra := needed - len(_BLOCK_KINDS)) > 0:
             origins, needed = [self.merge(origins[: extra + 1]), *origins[extra + 1 :]], len(_BLOCK_KINDS)
         self.mark(origins[:needed], _BLOCK_KINDS)
+        return origins
 
     def rfactor(self, origins: Sequence[Origin]) -> None:
         """Reduce first those of `origins` that the stage still reduces, unless they are none or all."""

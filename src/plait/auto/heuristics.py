@@ -15,6 +15,7 @@ from itertools import repeat
 from plait.auto.anchors import KERNEL_COST, choose_anchors
 from plait.auto.axes import Axes
 from plait.auto.groups import SHORT, Group, Run, vector_run, volume
+from plait.auto.lookahead import ROWS, load_ahead, rows_to_load_ahead
 from plait.auto.segment import ENOUGH_TASKS
 from plait.auto.spaces import build_spaces
 from plait.auto.tiling import CACHE_BYTES, Tiling, choose_tiling, is_streamed
@@ -32,7 +33,8 @@ _TRANSPOSED_TILE = (32, 4)  # in squares that are transposed in registers
 _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 
-def auto_schedule(fusion: Graph, target: Target) -> Scheduler:
+def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Scheduler:
+    """If the inputs are `cached`, as tiles are, nothing is gained by loading them early."""
     group = _group(fusion)
     tiling = choose_tiling(group, target)
     rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
@@ -47,15 +49,21 @@ def auto_schedule(fusion: Graph, target: Target) -> Scheduler:
     # A row that is kept for later passes is computed within the first, so that loads overlap arithmetic.
     rows = [n for n, runs in group.private.items() if volume(runs) > SHORT and not isinstance(n.op, Reduce)]
     interleaved = [s[node] for node in rows if s[node].consumers]
+    ahead = [] if cached else rows_to_load_ahead(fusion, group, tiling)
+    position = 0
     for batch in _batches(group):
         if len(batch) > len(s[batch[0]].siblings):
             s.group_reductions(s[node] for node in batch)
         if group.members[batch[0]].size:
-            _Member(Axes(s[batch[0]]), batch, group, tiling).schedule(alike=bool(interleaved))
+            member = _Member(Axes(s[batch[0]]), batch, group, tiling)
+            member.schedule(alike=bool(interleaved), pipelined=bool(ahead))
+            position = len(member.shared)
     s.inline_most()
     for stage in interleaved:
         if stage.store_position < len(stage.axes):
             stage.compute_with(-1, best_effort=True)
+    for node in ahead:
+        load_ahead(s, node, position, tiling.widest)
     for output in fusion.outputs:
         stage = s[output.node]
         read_back = stage.consumers and not (stage.store_position and rows_fit)
@@ -118,8 +126,11 @@ class _Member:
     def loops(self) -> list[Origin]:
         return [*self.shared, *self.kept, *self.folded, *self.middle, *self.chain, *self.unrolled, *self.lane]
 
-    def schedule(self, alike: bool) -> None:
-        """With `alike`, it splits its loops as a sum would, so that it can share them with one."""
+    def schedule(self, *, alike: bool, pipelined: bool) -> None:
+        """With `alike`, it splits its loops as a sum would, so that it can share them with one.
+
+        If it is `pipelined`, its innermost shared loop is serial.
+        """
         axes, tiling = self.axes, self.tiling
         if self.vector is not None:
             self.split_vector(self.vector)
@@ -135,6 +146,9 @@ class _Member:
         elif across:
             self.folded = [*axes.split(axes.merge(self.folded), _BLOCKS, inner=False)]
             axes.share(self.folded[:1])
+        elif pipelined:
+            self.shared[-1:] = axes.split(self.shared[-1], ROWS)
+            self.shared[:-1] = axes.share(self.shared[:-1])
         else:
             axes.share(self.shared if tiling.outer else self.kept)
         axes.mark(self.lane, ["vector"])

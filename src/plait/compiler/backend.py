@@ -1,21 +1,44 @@
-"""The last steps from vectorised loops to what a target takes, which fusions and tile kernels share."""
+"""From lowered loops to what a target takes: pipelining, the passes, and the target's own lowering."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
+from plait.cpu.prefetch import lower_async, spread_prefetches
 from plait.cpu.target import Target
 from plait.cpu.tiles import expand_tiles
-from plait.loops.ir import Kernel
+from plait.loops.ir import For, Kernel, walk
+from plait.loops.passes import run_passes
+from plait.loops.passes.bound import bound_loops
+from plait.loops.passes.privatize import privatize_accumulators
 from plait.loops.verify import verify_kernel
+from plait.pipeline import inline_iterations, run_pipelines
 from plait.tiles.ir import TileKernel
 from plait.tiles.lower import lower_tiles
 
 
 def tile_loops(kernel: TileKernel, target: Target) -> Kernel:
-    return for_target(lower_tiles(kernel, target, in_place=not target.simulated), target)
+    loops = lower_tiles(kernel, target, in_place=not target.simulated)
+    return _for_target(loops, target, lambda k: k if target.simulated else expand_tiles(k, target))
 
 
-def for_target(kernel: Kernel, target: Target) -> Kernel:
-    if not target.simulated:
-        kernel = expand_tiles(kernel, target)
+def fusion_loops(kernel: Kernel, target: Target) -> Kernel:
+    """`kernel` is a lowered schedule."""
+    if not any(isinstance(s, For) and s.pipeline for s in walk(kernel.body)):
+        kernel = run_passes(kernel)
+        verify_kernel(kernel)
+        return kernel
+    # The first passes come early, so that the pipeline of a partial tile has that tile's trip count.
+    kernel = replace(kernel, body=bound_loops(privatize_accumulators(kernel.body)))
+    return _for_target(kernel, target, run_passes)
+
+
+def _for_target(kernel: Kernel, target: Target, shape_loops: Callable[[Kernel], Kernel]) -> Kernel:
+    kernel = run_pipelines(kernel)
+    if target.simulated:
+        kernel = shape_loops(inline_iterations(kernel))
+    else:
+        kernel = spread_prefetches(shape_loops(lower_async(kernel)), target)
     verify_kernel(kernel)
     return kernel

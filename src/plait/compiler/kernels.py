@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from plait.auto.heuristics import auto_schedule
 from plait.base.errors import ScheduleError
 from plait.base.sizes import Shape, Size
-from plait.compiler.backend import tile_loops
+from plait.compiler.backend import fusion_loops, tile_loops
 from plait.compiler.generalise import Numbers, Pattern, abstract, abstract_steps, generalise
 from plait.cpu import codegen, jit
 from plait.cpu.target import Target
@@ -22,10 +22,7 @@ from plait.graph.ir import Graph, Node, free_symbols
 from plait.graph.printer import format_graph
 from plait.library.fusions import is_product, library_kernel
 from plait.loops.ir import Kernel
-from plait.loops.passes import run_passes
-from plait.loops.verify import verify_kernel
 from plait.runtime import disk
-from plait.schedule.flow import Flow
 from plait.schedule.lower import lower
 from plait.schedule.schedule import Scheduler, Step
 from plait.sim.code import simulated_code
@@ -147,7 +144,7 @@ def _specialised(fusion: Graph, text: str, target: Target) -> tuple[Code, str]:
         if is_product(fusion):
             return _lower_product(fusion, steps := _choices(fusion, target), target), steps
         schedule = auto_schedule(fusion, target)
-        return _lower(schedule.flow), schedule.steps
+        return fusion_loops(lower(schedule.flow), target), schedule.steps
 
     if (found := _cached(key)) is None:
         kernel, steps = lowered()
@@ -186,7 +183,7 @@ def scheduled_code(
             return _lower_product(fusion, steps, target)
         schedule = Scheduler(fusion)
         schedule.replay(steps)
-        return _lower(schedule.flow, strides)
+        return fusion_loops(lower(schedule.flow, strides), target)
 
     layouts = [strides.get(node) for node in fusion.inputs]
     key = disk.key(format_graph(fusion), repr(target), repr(steps), repr(layouts))
@@ -197,12 +194,6 @@ def load(key: str, lowered: Callable[[], Kernel], target: Target) -> jit.Loaded:
     """The machine code for a key of the disk cache. `lowered` is called only if no cache has it."""
     with _lock:
         return (_cached(key) or _compile(key, lowered(), target, ""))[0]
-
-
-def _lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:
-    kernel = run_passes(lower(flow, strides))
-    verify_kernel(kernel)
-    return kernel
 
 
 def _cached(key: str) -> tuple[jit.Loaded, str] | None:

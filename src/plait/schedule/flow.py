@@ -44,6 +44,7 @@ class Nest:
     best_effort: bool = False
     memory: Memory | None = None
     streamed: bool = False
+    versions: int = 1  # more for a circular buffer
 
     @staticmethod
     def plain(node: Node, name: str, op: Operation, args: tuple[Node, ...], extents: Shape) -> Nest:

@@ -23,6 +23,8 @@ from plait.loops.ir import (
     For,
     Kernel,
     Kind,
+    Pipeline,
+    Staged,
     State,
     Statement,
     Store,
@@ -33,6 +35,7 @@ from plait.loops.passes.bound import guarded
 from plait.loops.passes.unroll import MAX_TRIPS
 from plait.loops.substitute import both, fold, live
 from plait.schedule.axes import Part, loop_index, loop_variable, resolve
+from plait.schedule.circular import settle, versions_of
 from plait.schedule.flow import Flow, Nest
 from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
@@ -44,12 +47,22 @@ _LANES_PER_COPY = 32
 
 def lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> Kernel:
     """`strides` take the place of those that inputs have in the graph; their symbols are the last sizes."""
+    flow = as_lowered(flow)
     tree, _ = sort_stages(flow)
     lowering = _Lowering(flow, tree, strides)
     graph = flow.graph
     arguments = [lowering.arguments[node] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
     extra = [atom for each in strides.values() for size in each if isinstance(atom := as_atom(size), Symbol)]
     return Kernel(tuple(arguments), (*free_symbols(graph), *extra), lowering.block(tree, 0))
+
+
+def as_lowered(flow: Flow) -> Flow:
+    """The flow with the positions that its circular buffers really get."""
+    if all(nest.versions == 1 for nest in flow.nests.values()):
+        return flow
+    kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
+    loop_kinds(flow, sort_stages(flow)[0], kinds)
+    return settle(flow, kinds)
 
 
 def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
@@ -138,28 +151,39 @@ class _Lowering:
     def block(self, tree: Tree, depth: int) -> Block:
         body: list[Statement] = []
         scratch: list[Buffer] = []
+        ahead = versions_of(self.flow, tree, depth)
         for item in tree:
-            for node in item.stages if isinstance(item, Loop) else (item,):
-                if self.flow[node].store == depth:
-                    scratch += self.scratch.get(node, ())
-            if not isinstance(item, Loop):
-                body += self.compute(item)
-                continue
-            starting = [n for n in item.stages if n in self.folds and self.flow[n].first_reduced == depth]
-            scratch += [buffer for node in starting for buffer in self.accumulators[node]]
-            nests = dict.fromkeys(self.flow[node].siblings for node in starting)
-            for siblings in nests:
-                body += self.around(siblings[0], sum(map(self.initialise, siblings), ()))
-            body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1))
-            for siblings in nests:
-                body += self.around(siblings[0], sum(map(self.finish, siblings), ()))
+            stages = item.stages if isinstance(item, Loop) else (item,)
+            scratch += [b for n in stages if self.flow[n].store == depth for b in self.scratch.get(n, ())]
+            statements = self.nest(item, scratch) if isinstance(item, Loop) else self.compute(item)
+            if item in ahead:
+                statements = (
+                    Staged((max(ahead.values()) - ahead[item],), None, statements, stages[-1].line),
+                )
+            body += statements
         return allocate(scratch, tuple(body))
 
-    def loop(self, node: Node, depth: int, body: Block) -> Block:
+    def nest(self, item: Loop, scratch: list[Buffer]) -> Block:
+        """A loop, between the start and the end of the reductions over it, whose buffers join `scratch`."""
+        depth = item.depth
+        starting = [n for n in item.stages if n in self.folds and self.flow[n].first_reduced == depth]
+        scratch += [buffer for node in starting for buffer in self.accumulators[node]]
+        nests = dict.fromkeys(self.flow[node].siblings for node in starting)
+        versions = set(versions_of(self.flow, item.body, depth + 1).values())
+        pipeline = Pipeline(max(versions), tuple(max(versions) - n for n in versions)) if versions else None
+        body: list[Statement] = []
+        for siblings in nests:
+            body += self.around(siblings[0], sum(map(self.initialise, siblings), ()))
+        body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1), pipeline)
+        for siblings in nests:
+            body += self.around(siblings[0], sum(map(self.finish, siblings), ()))
+        return tuple(body)
+
+    def loop(self, node: Node, depth: int, body: Block, pipeline: Pipeline | None = None) -> Block:
         extent = self.flow[node].axes[depth].extent
         if extent == 1:
             return body
-        return live(For(loop_variable(depth, extent), extent, self.kinds[node][depth], body))
+        return live(For(loop_variable(depth, extent), extent, self.kinds[node][depth], body, None, pipeline))
 
     def around(self, node: Node, body: Block) -> Block:
         """`body` for every element of a reduction's accumulator."""

@@ -136,6 +136,8 @@ def compute_with(flow: Flow, node: Node, position: int, best_effort: bool) -> No
         return
     if not any(map(flow.consumers, nest.siblings)):
         raise flow.error(node, "it has no consumer to be computed with")
+    if nest.versions > 1:
+        raise flow.error(node, "it cannot have both compute_with and circular_buffer")
     if position < nest.store:
         raise flow.error(node, f"position {position} is below its store position {nest.store}")
     extra = _stops(flow, node, ("vector", "unroll") if best_effort else ("vector",))

@@ -10,8 +10,9 @@ from plait.graph.ir import Cast, Constant, Node, Reduce, SizeValue
 from plait.graph.printer import format_type, op_name
 from plait.loops.ir import Kind
 from plait.schedule.axes import format_extent
+from plait.schedule.circular import versions_of
 from plait.schedule.flow import Flow
-from plait.schedule.lower import loop_kinds
+from plait.schedule.lower import as_lowered, loop_kinds
 from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 
@@ -21,7 +22,7 @@ _LONGEST = 80  # characters of recomputed operands
 def format_nests(flow: Flow) -> str:
     """A schedule that cannot be lowered says why, and lists its stages."""
     try:
-        return "\n".join(_Printer(flow).lines())
+        return "\n".join(_Printer(as_lowered(flow)).lines())
     except ScheduleError as error:
         stages = [
             f"{flow.describe(node)}: {list(flow[node].axes)}, "
@@ -52,12 +53,14 @@ class _Printer:
 
     def block(self, tree: Tree, depth: int) -> Iterator[str]:
         flow, indent = self.flow, "  " * depth
+        ahead = versions_of(flow, tree, depth)
         for item in tree:
             for node in item.stages if isinstance(item, Loop) else (item,):
                 if (nest := flow[node]).store == depth and node not in flow.outputs:
                     extents = ",".join(format_extent(a.origin) for a in nest.axes[depth:] if not a.reduced)
                     memory = memory_of(flow, node, self.kinds)
-                    yield f"{indent}allocate {nest.name}: {memory} {SHORT_NAMES[node.dtype]}[{extents}]"
+                    text = f"{indent}allocate {nest.name}: {memory} {SHORT_NAMES[node.dtype]}[{extents}]"
+                    yield text + (f", circular_buffer({ahead[item]})" if item in ahead else "")
             if isinstance(item, Loop):
                 kind = self.kinds[item.stages[0]][depth]
                 extent = format_extent(flow[item.stages[0]].axes[depth].origin)

@@ -16,7 +16,7 @@ from plait.base.sizes import Poly, Size, exact_quotient
 from plait.graph.ir import Graph, Node
 from plait.loops.expr import Memory
 from plait.loops.ir import Kind
-from plait.schedule import positions, staging, transforms
+from plait.schedule import circular, positions, staging, transforms
 from plait.schedule.axes import Axis
 from plait.schedule.flow import Flow
 from plait.schedule.memory import SPACES
@@ -86,6 +86,16 @@ class Scheduler:
             given = "one of another schedule" if isinstance(stage, Stage) else type(stage).__name__
             raise ScheduleError(f"expected a stage of this schedule, such as s[value], but got {given}")
         return stage._node
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Calls that take effect together, or not at all if one of them is refused."""
+        count = len(self.steps)
+        try:
+            with self.flow.transaction():
+                yield
+        except ScheduleError:
+            del self.steps[count:]
 
     @contextmanager
     def step(self, stage: Stage | None, method: str, *args: Any) -> Iterator[None]:
@@ -232,6 +242,13 @@ class Stage:
     def clear_compute_with(self) -> Stage:
         with self._scheduler.step(self, "clear_compute_with"):
             self._flow.update(self._node, compute_with=self.store_position, best_effort=False)
+        return self
+
+    def circular_buffer(self, stages: int) -> Stage:
+        """Keep `stages` versions, and compute it asynchronously, `stages - 1` iterations before its use."""
+        stages = self._integer(stages, "number of stages")
+        with self._scheduler.step(self, "circular_buffer", stages):
+            circular.circular_buffer(self._flow, self._node, stages)
         return self
 
     def stream_stores(self) -> Stage:

@@ -111,7 +111,7 @@ def recompute(flow: Flow, node: Node) -> None:
     nest = flow[node]
     if isinstance(nest.op, Input | Reduce) or node in flow.outputs:
         raise flow.error(node, "an input, an output or a reduction cannot be recomputed")
-    flow.rewire(flow.nests | {node: replace(nest, recomputed=True, store=0, compute_with=0)})
+    flow.rewire(flow.nests | {node: replace(nest, recomputed=True, store=0, compute_with=0, versions=1)})
     positions.check(flow)
 
 
@@ -145,6 +145,8 @@ def _difference(flow: Flow, node: Node, other: Node) -> str | None:
         return "they differ in what rfactor took of their axes"
     if ours.store != theirs.store:
         return f"their store positions are {ours.store} and {theirs.store}"
+    if ours.versions != theirs.versions:
+        return f"they have {ours.versions} and {theirs.versions} versions"
     if ours.compute_with != theirs.compute_with:
         return f"their compute-with positions are {ours.compute_with} and {theirs.compute_with}"
     first, second = ({c for s in nest.siblings for c in flow.consumers(s)} for nest in (ours, theirs))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from plait.base.sizes import Size, at_most, linear, minimum
 from plait.loops.expr import Holds, holds
-from plait.loops.ir import Allocate, Block, For, If, Statement
+from plait.loops.ir import Allocate, Block, For, If, Staged, Statement
 from plait.loops.substitute import live
 
 
@@ -34,7 +34,7 @@ def _lift(statement: Statement) -> tuple[Block, list[Size]]:
         case If(Holds(base=predicate), body, ()):
             body, inner = _lift_block(body)
             return body, [*inner, predicate]
-        case Allocate(body=body):
+        case Allocate(body=body) | Staged(body=body):
             body, inner = _lift_block(body)
             return (replace(statement, body=body),), inner
         case For(var, stop, body=body):

@@ -1,0 +1,51 @@
+"""Which of an iteration's buffers need a ring of versions, and how many."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count, product
+
+from plait.base.sizes import Size, Symbol
+from plait.loops.expr import Buffer
+from plait.pipeline.units import Unit
+from plait.pipeline.waits import Need, Ticks
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ring(Buffer):
+    """`versions` of `tile`, end to end. Iteration `var` of the pipelined loop has one of them."""
+
+    tile: Buffer = field(kw_only=True)
+    versions: int = field(kw_only=True)
+    var: Symbol = field(kw_only=True)
+    writers: int = field(kw_only=True)  # how many statements of the loop's body write it
+
+    @staticmethod
+    def of(tile: Buffer, versions: int, var: Symbol, writers: int) -> Ring:
+        size = tile.size or 0
+        shape, strides = tile.layout or ((size,), (1,))
+        layout = (versions, *shape), (size, *strides)
+        return Ring(
+            tile.name, tile.dtype, tile.memory, size * versions, tile.padded,
+            layout=layout, tile=tile, versions=versions, var=var, writers=writers,
+        )  # fmt: skip
+
+    @property
+    def version(self) -> Size:
+        return self.var.size % self.versions
+
+    @property
+    def offset(self) -> Size:
+        return self.version * (self.tile.size or 0)
+
+
+def count_versions(users: Mapping[Unit, bool], ticks: Ticks) -> tuple[int, list[Need]]:
+    """The fewest versions that stall nothing, and what their reuse needs. `users` say whether they write."""
+    pairs = [(a, b) for a, b in product(users, repeat=2) if users[a] or users[b]]
+    for versions in count(1):
+        if all(ticks.placement.precedes(a, b, versions) for a, b in pairs):
+            needs = [Need(b, ticks.group_of[a], versions) for a, b in pairs if a in ticks.group_of]
+            if not any(map(ticks.stalls, needs)):
+                break
+    return versions, needs
