@@ -15,15 +15,17 @@ from plait.base.errors import PlaitError
 from plait.base.sizes import Size
 from plait.capture import arrays, mirror
 from plait.capture.guards import Source
-from plait.cpu.target import Target
+from plait.cpu.target import Target, host_target
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variant, generalised
 from plait.lang.eager import run_eagerly
 from plait.lang.recording import Recorder, record_kernel
 from plait.lang.tracer import InspectionError, Path
+from plait.pipeline.transform import transform_pipelines
 from plait.runtime.launch import runner
 from plait.runtime.plan import Allocation, Launch, Plan, Runner
 from plait.tiles import ir
+from plait.tiles.lower import lower_tiles
 
 _FEW_PROGRAMS = 16
 
@@ -77,6 +79,12 @@ class _Rehearsal(mirror.Mirror):
         return super()._array(value, source) if arrays.obstacle(value) else arrays.prepared(value).copy()
 
 
+def _check_stages(kernel: ir.TileKernel) -> None:
+    """Eager runs the plain loop, but refuses the annotations that compiling would."""
+    if any(isinstance(step, ir.Loop) and step.pipeline for step in ir.walk(kernel.body.steps)):
+        transform_pipelines(lower_tiles(kernel, host_target(), in_place=False))
+
+
 def _rehearse(
     definition: Definition, binding: Binding
 ) -> tuple[PlaitError | None, Mapping[Path, tuple[bool, ...]]]:
@@ -89,7 +97,9 @@ def _rehearse(
         stage = _Rehearsal(tracer, mirror.History(), specs=False, real_numbers=True)
         try:
             constants = {name: stage.fixed(value) for name, value in binding.constants.items()}
-            record_kernel(tracer, stage.fixed(definition.function), arguments, constants)
+            _check_stages(
+                record_kernel(tracer, stage.fixed(definition.function), arguments, constants).kernel
+            )
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             refused = frame.f_globals.get("__package__") == mirror.__package__

@@ -158,7 +158,7 @@ class Definition:
         if missing := [name for name in self.constants if name not in constants]:
             problem = f"`{self.name}` needs the constant `{missing[0]}`"
             raise KindError(problem, user_line(), f"Pass {missing[0]}=..., or give it a default.")
-        return Binding(layouts, sizes.values, constants, self._grid(sizes.values, constants))
+        return Binding(layouts, sizes.values, constants, self.grid_for(sizes.values, constants))
 
     def _picked(
         self, takes: tuple[list[inspect.Parameter], bool], known: dict[str, Any], what: str
@@ -172,7 +172,7 @@ class Definition:
                 )
         return known if takes[1] else {each.name: known[each.name] for each in takes[0] if each.name in known}
 
-    def _grid(self, sizes: Mapping[str, Size], constants: Mapping[str, Any]) -> Shape:
+    def grid_for(self, sizes: Mapping[str, Size], constants: Mapping[str, Any]) -> Shape:
         grid = (1,) if self.grid is None else self.grid
         if callable(grid):
             known = {name: _shown(size) for name, size in sizes.items()} | dict(constants)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from plait.base import events
 from plait.base.errors import ShapeError
-from plait.base.sizes import Size, Symbol, dense_strides
+from plait.base.sizes import Size, Symbol, dense_strides, evaluate, symbols
 from plait.base.source import user_line
 from plait.capture.reachable import Reach
 from plait.compiler.tiles import TileCode, tile_code
@@ -92,6 +93,22 @@ def generalised(
     return tuple(arguments), tuple(n or 1 for n in grid), values
 
 
+def _launched(
+    definition: Definition, grid: tuple[Size, ...], constants: Mapping[str, Any], sizes: Mapping[Symbol, int]
+) -> dict[Symbol, int] | None:
+    """The grid of a call with these sizes, so that the verifier blames no program that never runs."""
+    named = {s.name.removeprefix("size_"): n for s, n in sizes.items() if s.name.startswith("size_")}
+    try:
+        extents = definition.grid_for(named, constants)
+    except Exception:  # so would that call
+        return None
+    if 0 in extents or len(extents) != len(grid):
+        return None
+    return {
+        symbol: evaluate(n, {}) for size, n in zip(grid, extents, strict=True) for symbol in symbols(size)
+    }
+
+
 @dataclass(frozen=True, slots=True)
 class Variant:
     """`is_fresh` says whether all that the function could read besides its arguments is as it was."""
@@ -129,4 +146,7 @@ class Variants:
         reach = Reach(definition.function, definition.grid, definition.out, *constants.values())
         with events.span("trace", definition.name), (tracer := Recorder(grid)):
             recording = record_kernel(tracer, definition.function, arguments, constants)
+        if callable(definition.grid):
+            kernel = replace(recording.kernel, grid=partial(_launched, definition, grid, dict(constants)))
+            recording = replace(recording, kernel=kernel)
         return Variant(definition.name, recording, reach.guard(), {})

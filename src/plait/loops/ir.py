@@ -16,8 +16,8 @@ spells the rest of the last two rows in the statements above them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, dot, evaluate
@@ -257,9 +257,9 @@ class Copy:
 class Dot:
     """`c += a @ b` on 2-D windows, or `c = a @ b` unless it `accumulates`. `c` overlaps neither factor.
 
-    Beyond their edges `a` and `b` are zero; `c` is within its array, and has a last stride of 1. The factors
-    are cast to `c`'s dtype, and summed in any order. Only the first `rows` and `columns` of `c` are ever
-    used, if these are given: the others may become anything.
+    Beyond their edges `a` and `b` are zero. They are cast to `c`'s dtype, and summed in any order. Only the
+    first `rows` and `columns` of `c` are touched, if these are given. That part is within its array, whose
+    last stride is 1. No extent is 0.
     """
 
     a: Window
@@ -325,6 +325,8 @@ Statement: TypeAlias = (
     Nested | Let | Bind | Redirect | Store | AtomicAdd | Prefetch | Accumulate | Copy | Dot | Commit | Wait
 )
 Block: TypeAlias = tuple[Statement, ...]
+Grid: TypeAlias = Callable[[Mapping[Symbol, int]], Mapping[Symbol, int] | None]
+"""Where a user's function makes the grid's extents of the other sizes: those, or None if nothing runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -334,6 +336,7 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     body: Block
+    grid: Grid | None = field(default=None, compare=False)
 
 
 def walk(block: Block) -> Iterator[Statement]:

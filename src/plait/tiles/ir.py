@@ -24,7 +24,7 @@ from plait.base.dtypes import DType
 from plait.base.sizes import Shape, Size, Symbol, dense_strides
 from plait.base.source import Line
 from plait.graph.ir import Constant, Input, Node, SizeValue
-from plait.loops.ir import Array, Pipeline
+from plait.loops.ir import Array, Grid, Pipeline
 
 Values: TypeAlias = tuple[Node, ...]
 
@@ -210,6 +210,7 @@ class TileKernel:
     sizes: tuple[Symbol, ...]
     ids: tuple[Symbol, ...]
     body: Region
+    grid: Grid | None = None
 
 
 def regions(step: Step) -> tuple[Region, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from plait.base.dtypes import BOOL
 from plait.base.sizes import Size, minimum
@@ -35,13 +36,14 @@ def lower_tiles(kernel: ir.TileKernel, target: Target, *, in_place: bool) -> loo
     body = lowering.finish()
     for axis, var in reversed(list(enumerate(kernel.ids))):
         body = live(loops.For(var, var.limit or 0, _GRID[min(axis, 2)], body))
-    return loops.Kernel(tuple(array.buffer for array in kernel.arrays), kernel.sizes, body)
+    return loops.Kernel(tuple(array.buffer for array in kernel.arrays), kernel.sizes, body, kernel.grid)
 
 
 class _Lowering(Frame):
     def __init__(self, context: Context, region: ir.Region, in_place: bool, issued: bool = False) -> None:
         super().__init__(context, region, in_place)
         self.region, self.issued = region, issued
+        self.done: set[ir.Step] = set()  # stores that an earlier step has carried out
 
     def inner(self, region: ir.Region, in_place: bool = True) -> _Lowering:
         return _Lowering(self.context, region, self.in_place and in_place, self.issued)
@@ -72,7 +74,7 @@ class _Lowering(Frame):
             if isinstance(step, Node) and self.facts.users[step] and step not in self.facts.free:
                 self.pending[step] = None
             return
-        if isinstance(step, ir.Store) and self.store_in_place(step):
+        if isinstance(step, ir.Store) and (step in self.done or self.store_in_place(step)):
             return
         self.need(ir.uses(step))
         match step:
@@ -184,13 +186,28 @@ class _Lowering(Frame):
     def dot(self, step: ir.Dot) -> None:
         result, factors = step.result, (step.a, step.b)
         acc = None if step.acc is None or is_zero(step.acc) else step.acc
-        array = self.room(result, factors) if acc is None else self.take(acc, factors, result, step.line)
+        if acc is not None:
+            c = self.hold(result, self.take(acc, factors, result, step.line))
+        else:
+            c = self.stored_at_once(result) or self.hold(result, self.room(result, factors))
         a, b = map(self.window, factors)
         used: Sequence[Size] = self.context.needs.get(result, result.shape)
         rows, columns = (None if n == full else n for n, full in zip(used, result.shape, strict=True))
-        self.statements.append(
-            loops.Dot(a, b, self.hold(result, array), acc is not None, rows, columns, step.line)
-        )
+        self.statements.append(loops.Dot(a, b, c, acc is not None, rows, columns, step.line))
+
+    def stored_at_once(self, result: Node) -> Window | None:
+        """Where the next effect stores a product, if that is its only use and it can be computed there."""
+        later = islice(self.steps, self.position + 1, None)
+        store = next((step for step in later if not isinstance(step, Node)), None)
+        if not isinstance(store, ir.Store) or self.facts.users[result] != [store] or store.mask or store.add:
+            return None
+        if not self.has_long_rows(store.array, result) or None in map(ir.as_size, store.starts):
+            return None
+        target = self.tile(store.array, store.starts, result)
+        if target.margins_of(self.context.needs[result]):
+            return None
+        self.done.add(store)
+        return target
 
     # Regions
 

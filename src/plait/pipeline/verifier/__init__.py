@@ -9,6 +9,7 @@ it leaves to "sim" and "eager".
 
 from __future__ import annotations
 
+from plait.base.errors import RaceError
 from plait.loops.ir import Issue, Kernel, walk
 from plait.pipeline.verifier.outline import Outline
 from plait.pipeline.verifier.run import Run
@@ -23,5 +24,14 @@ def verify_pipelines(kernel: Kernel) -> None:
         return
     outline, steps = Outline(kernel), _MOST_STEPS
     for witness in witnesses(kernel, outline):
-        if (steps := Run(outline, witness, steps).check(kernel)) <= 0:
+        try:
+            steps = Run(outline, witness, steps).check(kernel)
+            suspect = False
+        except RaceError:
+            if not (suspect := kernel.grid is not None):
+                raise
+        # The user's function is asked only now: these sizes may have a smaller grid, or none.
+        if suspect and kernel.grid and (grid := kernel.grid(witness.sizes)) is not None:
+            Run(outline, witness._replace(sizes={**witness.sizes, **grid}), steps).check(kernel)
+        if steps <= 0:
             break

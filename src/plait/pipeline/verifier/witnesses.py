@@ -41,9 +41,12 @@ def witnesses(kernel: Kernel, outline: Outline) -> Iterator[Witness]:
         if (trips := _trips(outline, sizes) or (*sizes.values(), values[_DATA], None)) not in seen:
             seen.add(trips)
             shown = [
-                f"{size} = {sizes[size]}" for size in deciding if size in outline.counting & sizes.keys()
+                f"{size.name.removeprefix('size_')} = {sizes[size]}"
+                for size in deciding
+                if size in outline.counting & sizes.keys()
             ]
-            yield Witness(sizes, values[_DATA], f" (for instance when {', '.join(shown)})" if shown else "")
+            when = f" when {', '.join(shown)}" if shown and values is not usual else ""
+            yield Witness(sizes, values[_DATA], when)
 
 
 def _steps(size: Symbol, control: list[Size], outline: Outline) -> list[int]:
