@@ -41,6 +41,8 @@ class Kernel:
         if stage in ("graph", "loops"):
             text = format_graph(fusion) if stage == "graph" else format_kernel(code.loops)
             return f"# {self.name}{given}\n{text}"
+        if code.target.simulated:
+            raise ValueError(f'the target "sim" runs the stage "loops", and has no stage {stage!r}')
         text = codegen.emit(code.loops, code.target)
         return f"; {self.name}{given}\n{text}" if stage == "llvm" else jit.assembly(text, code.target)
 
