@@ -345,7 +345,10 @@ class Builder:
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
         """Yields the counter. The test before the first iteration lets invariant loads move out."""
         name = self._fresh("for")
-        enter = self.binary("icmp slt", start, stop)
+        if start.is_constant and stop.is_constant:  # no pass that runs would fold the test
+            enter = constant(int(start.name) < int(stop.name), BOOL)
+        else:
+            enter = self.binary("icmp slt", start, stop)
         self._scopes.append(_Scope("entry", [f"br {enter}, label %{name}.entry, label %{name}.end"]))
         self._scopes[-1].lines.append(f"{name}.entry:")
         self._scopes.append(_Scope("loop"))

@@ -13,6 +13,7 @@ import plait.lang as pl
 from plait.base.dag import postorder
 from plait.base.dtypes import F32, HALVES, DType
 from plait.base.sizes import Shape
+from plait.base.source import without_lines
 from plait.cpu.target import Target
 from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, free_symbols
 from plait.graph.printer import names
@@ -86,7 +87,8 @@ class _Kernel:
             self.buffers = dict(zip(arrays, buffers, strict=True))
             body()
 
-        return trace_kernel(function, arguments, grid, sizes=free_symbols(self.fusion))
+        with without_lines():
+            return trace_kernel(function, arguments, grid, sizes=free_symbols(self.fusion))
 
     def evaluate(
         self,
@@ -138,7 +140,9 @@ class Gemm(_Kernel):
         a, b = product.args
         super().__init__(fusion, product, {a: (0, 2), b: (2, 1)})
         *batch, m, n = product.shape
-        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype)
+        plain = isinstance(a.op, Input) and isinstance(b.op, Input)
+        by_rows = isinstance(a.op, Input) and a.op.strides[-1] == 1
+        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, by_rows)
 
     def blocking(self, target: Target) -> gemm.Blocks:
         return gemm.blocking(self.shape, target)

@@ -13,6 +13,7 @@ import plait.lang as pl
 from plait.auto.anchors import guess
 from plait.base.dtypes import F32, HALVES, DType
 from plait.base.sizes import Shape, Size, cdiv, product
+from plait.cpu.products.common import THIN
 from plait.cpu.target import Target
 from plait.lang.vector import size_vector
 from plait.library.batches import Index, Tile, unravel
@@ -20,39 +21,55 @@ from plait.library.batches import Index, Tile, unravel
 Loader: TypeAlias = Callable[[Index, Any, Any, Tile], pl.Vector]
 """Gives the tile of a factor at a batch index, a row and a column. Beyond the summed axis it is zero."""
 
-_ENOUGH_PROGRAMS = 8
-_HEIGHTS = (1, 2, 4, 8, 12, 24, 64, 128, 256, 512)
+_ENOUGH_PROGRAMS = 16
+_SMALLEST_PROGRAM = 1 << 19  # multiply-adds
+_HEIGHTS = (1, 2, 4, 8, THIN, 24, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_PACKING_ROWS = 24  # packing a block of `b` takes as long as multiplying this many rows by it
 
 
 @dataclass(frozen=True, slots=True)
 class GemmShape:
+    """A `plain` factor is a load that `pl.dot` can do itself, in tiles of any size."""
+
     batch: Shape
     m: Size
     n: Size
     k: Size
     dtype: DType  # of the factors
+    plain: bool
+    a_by_rows: bool  # whether the rows of `a` are contiguous
 
 
 class Blocks(NamedTuple):
     rows: int
     columns: int
     depth: int
+    once: bool  # whether one tile covers the summed axis
 
 
 def blocking(shape: GemmShape, target: Target) -> Blocks:
-    """Few different answers, since each is a kernel. A block that is larger than the matrix costs little."""
+    """Few different answers, since each is a kernel. A block that is larger than the matrix costs little.
+
+    Blocks are tall, since each packs its columns of `b`, and wide only if that is true of `a` too.
+    """
     batch, m, n, k = (guess(size) for size in (product(shape.batch), shape.m, shape.n, shape.k))
-    rows = next((height for height in _HEIGHTS if m <= height), _HEIGHTS[-1])
-    widest = 1024 // max(shape.dtype.itemsize, 4) * (2 if rows <= 12 else 1)
-    columns = next((width for width in (4, 16, 32, 64, 128) if n <= width), widest)
-    while batch * -(-m // rows) * -(-n // columns) < _ENOUGH_PROGRAMS and rows * columns * k > 1 << 19:
-        if columns > 64 and (columns >= rows or rows <= 64):
+    lanes = target.vector_bytes // max(shape.dtype.itemsize, 4)
+    in_place = shape.plain and shape.a_by_rows and shape.dtype not in HALVES
+    heights = [height for height in _HEIGHTS if in_place or height <= 512]
+    rows = min(heights, key=lambda height: -(-m // height) * (height + _PACKING_ROWS * (m > THIN) + 1))
+    widest = 1024 if rows <= THIN else 64 if in_place else 256
+    columns = next((width for width in (lanes // 2, 2 * lanes, 32, 64, 128, 256) if n <= width), widest)
+    columns = min(columns, widest)
+    enough = _ENOUGH_PROGRAMS // (4 if rows <= THIN else 1 if in_place else 2)
+    while batch * -(-m // rows) * -(-n // columns) < enough and rows * columns * k >= 2 * _SMALLEST_PROGRAM:
+        if columns > 64 and (columns >= rows or rows < 128):
             columns //= 2
-        elif rows > 64:
+        elif rows >= 128:
             rows //= 2
         else:
             break
-    return Blocks(rows, columns, 64 if k <= 64 else 2048 if min(rows, columns) <= 4 or rows <= 12 else 256)
+    depth = 64 if k <= 64 else 2048 if shape.plain else 256
+    return Blocks(rows, columns, depth, isinstance(shape.k, int) and k <= depth)
 
 
 def grid(shape: GemmShape, blocks: Blocks) -> Shape:
@@ -67,7 +84,7 @@ def gemm(
     finish: Callable[[Index, Any, Any, pl.Vector], None],
 ) -> None:
     """The body of a kernel with that `grid`. `finish` gets each block of the result, and where it lies."""
-    rows, columns, depth = blocks
+    rows, columns, depth, once = blocks
     batch = unravel(pl.program_id(0), shape.batch)
     i, j = pl.program_id(1) * rows, pl.program_id(2) * columns
     zeros = pl.constant((rows, columns), F32 if shape.dtype in HALVES else shape.dtype, 0)
@@ -75,7 +92,7 @@ def gemm(
     def step(k: Any, acc: pl.Vector) -> pl.Vector:
         return pl.dot(load_a(batch, i, k, (rows, depth)), load_b(batch, k, j, (depth, columns)), acc)
 
-    if isinstance(shape.k, int) and shape.k <= depth:
+    if once:
         finish(batch, i, j, step(0, zeros))
     else:
         finish(batch, i, j, pl.for_loop(0, size_vector(shape.k), depth, [zeros])(step)[0])

@@ -1,0 +1,162 @@
+"""The usual form of a product: numbers from a few rows of `a`, times vectors along a row of `b`.
+
+A block of `b` is packed into panels and stays in the second-level cache. Each group of rows of `a` is read
+where it lies, and stays in the first while the panels stream past it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from plait.base.sizes import Size, cdiv, minimum
+from plait.cpu.products.common import LINE, THIN, Product, Sums, blocks, evenly, rounded, row_starts
+from plait.cpu.target import Target
+from plait.loops.expr import Buffer, holds, index, load
+from plait.loops.ir import Array, Block, Dot, Prefetch, Store, Window, allocate
+from plait.loops.nests import nest, repeat, when
+
+_PACKED_BYTES = 128 << 10  # more would often miss in a small second-level cache, whose pages lie anywhere
+_SMALL_BYTES = 32 << 10  # a tile that is no larger is as good as packed
+_STRIP = 8  # rows of `b` that are read side by side: the ways of a cache set, which they may all share
+_GROUPS = 8  # of rows of `a`, that are tested for edges or copied together
+_UNROLLED = 4
+
+
+class _Part(NamedTuple):
+    first: Size
+    count: Size
+
+
+class OuterProduct(Product):
+    """The microkernel computes `height` by `width`. A block of `b` is `deep` by `span`."""
+
+    def __init__(self, dot: Dot, target: Target) -> None:
+        super().__init__(dot, target)
+        a, b, itemsize = dot.a, dot.b, self.dtype.itemsize
+        vectors = min(max(target.registers // 8, 8 // self.m), -(-self.n // self.lanes))
+        self.width = vectors * self.lanes
+        self.height = evenly(self.m, max(min((target.registers - 2) // vectors - 1, 8), 1))
+        self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
+        self.by_columns = a.strides[0] == 1 and a.strides[1] != 1 and self.m > 1
+        small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
+        self.streams = b.strides[1] == 1 and self.m <= THIN and not small
+        self.packs = b.strides[1] != 1 or not (self.streams or small)
+
+        # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.
+        copies_a = a.strides[1] != 1 or a.array.buffer.dtype != self.dtype
+        most = 256 if copies_a else 1024 if self.m <= 128 else 512
+        if not self.packs:
+            self.deep = min(self.k, _STRIP if self.streams else most)
+        else:
+            self.deep = evenly(self.k, most, 4 * _STRIP if self.k > 4 * _STRIP else 4)
+        room = _PACKED_BYTES * (2 if copies_a else 1) // (self.deep * itemsize)
+        self.span = evenly(self.n, max(room, self.width), self.width)
+
+    def loops(self) -> Block:
+        def span(j: Size, columns: Size) -> Block:
+            return self.over_depth(self.deep, lambda k, depth: self.block(_Part(k, depth), _Part(j, columns)))
+
+        return blocks("span", self.columns, self.span, span)
+
+    def block(self, k: _Part, j: _Part) -> Block:
+        window = self.dot.b.part((k.first, j.first), (self.deep, self.span))
+
+        def with_panels(panels: Array) -> Block:
+            return blocks(
+                "chunk", self.rows, self.chunk, lambda *i: self.chunk_of_rows(_Part(*i), k, j, panels)
+            )
+
+        def with_rows(rows: Array) -> Block:
+            shape, strides = (
+                (self.span // self.width, self.deep, self.width),
+                (self.width, rows.strides[0], 1),
+            )
+            return with_panels(Array(rows.buffer, shape, strides, rows.offset))
+
+        if self.packs:
+            return self.packed(window, k, j, with_panels)
+        needed = k.count, cdiv(j.count, self.width) * self.width
+        return self.placed("right", window, needed, window.array.buffer.dtype, with_rows)
+
+    def packed(self, window: Window, k: _Part, j: _Part, body: Callable[[Array], Block]) -> Block:
+        """`body` with the window copied into panels, in which each row of `width` follows the one before."""
+        width, count = self.width, self.span // self.width
+        pitch = self.deep * width + LINE // self.dtype.itemsize  # or all panels would share their cache sets
+        buffer = Buffer("panels", self.dtype, "local", count * pitch)
+        transposes = window.strides[0] == 1
+        strip = math.gcd(self.deep, 4 * _STRIP if transposes else _STRIP)
+
+        def piece(s: Size, p: Size) -> Block:
+            panel = Array(buffer, (strip, width), (width, 1), p * pitch + s * strip * width)
+            return self.copy(window.part((s * strip, p * width), (strip, width)), panel.whole)
+
+        order = slice(None, None, -1 if transposes else 1)  # that of the source's memory
+        fill = nest("pack", (cdiv(k.count, strip), cdiv(j.count, width))[order], lambda at: piece(*at[order]))
+        return allocate([buffer], (*fill, *body(Array(buffer, (count, self.deep, width), (pitch, width, 1)))))
+
+    def chunk_of_rows(self, i: _Part, k: _Part, j: _Part, panels: Array) -> Block:
+        def tiles(left: Array) -> Block:
+            def tile(group: Size, panel: Size) -> Block:
+                starts = row_starts(left, group * self.height, self.height, i.count)
+                corner = i.first + group * self.height, j.first + panel * self.width
+                right = panels.whole.part((panel, 0, 0), (self.deep, self.width))
+                return self.hints(corner, k, panel) + self.microkernel(left, starts, right, k, corner)
+
+            counts = cdiv(i.count, self.height), cdiv(j.count, self.width)
+            return nest("tile", counts, lambda at: tile(*at))
+
+        window = self.dot.a.part((i.first, k.first), (self.chunk, self.deep))
+        if self.by_columns:
+            return self.copied("left", window, self.dtype, 0, tiles)
+        return self.placed("left", window, (i.count, k.count), self.dtype, tiles)
+
+    def hints(self, corner: tuple[Size, Size], k: _Part, panel: Size) -> Block:
+        """Fetches this block of the result, and the beginning of the next rows of `a`."""
+        (i, j), a, c = corner, self.dot.a, self.dot.c
+        hints = []
+        if self.packs and self.m * self.n * self.dtype.itemsize > 2 * _SMALL_BYTES:
+            lines = range(0, self.width, LINE // self.dtype.itemsize)
+            places = [c.at((i + row, j + line)) for row in range(self.height) for line in lines]
+            hints += [Prefetch(c.array.buffer, index(at), write=True) for at in places]
+        if a.array.buffer.memory != "local" and a.strides[1] == 1 and self.m > THIN:
+            first = k.first + panel * (LINE // a.array.buffer.dtype.itemsize)
+            places = [a.at((i + self.height + row, first)) for row in range(self.height)]
+            hints += [Prefetch(a.array.buffer, index(at)) for at in places]
+        return tuple(hints)
+
+    def microkernel(
+        self, left: Array, starts: list[Size], right: Window, k: _Part, corner: tuple[Size, Size]
+    ) -> Block:
+        (i, j), lanes = corner, self.lanes
+        sums = Sums(self, self.height, self.width // lanes, lanes)
+
+        def step(at: Size) -> Block:
+            xs = [load(left.buffer, index(start + at * left.strides[1])) for start in starts]
+            places = [right.at((at, column)) for column in range(0, self.width, lanes)]
+            return sums.step(xs, [load(right.array.buffer, index(place, 1, lanes)) for place in places])
+
+        def edge() -> Block:
+            """Through memory, so that this rare code stays short."""
+            spare = Buffer("edge", self.dtype, "local", self.height * self.width)
+            spill = [
+                Store(spare, index(r * self.width + v * lanes, 1, lanes), x) for r, v, x in sums.values()
+            ]
+
+            def vector(row: Size, column: Size) -> Block:
+                part = (i + row, j + column), load(spare, index(row * self.width + column, 1, lanes))
+                left_over = self.columns - j - column
+                masked = self.put(k.first, [part], holds(left_over - 1, -1, lanes))
+                return when([left_over - lanes], lambda: self.put(k.first, [part]), lambda: masked)
+
+            counts = minimum(self.height, self.rows - i), cdiv(minimum(self.width, self.columns - j), lanes)
+            return allocate([spare], (*spill, *nest("edge", counts, lambda at: vector(at[0], at[1] * lanes))))
+
+        many = _STRIP if self.streams else _UNROLLED
+        trips = k.count // many
+        steps = repeat("k", trips, lambda t: [s for u in range(many) for s in step(t * many + u)])
+        steps += when([k.count], lambda: repeat("k", k.count % many, lambda t: step(trips * many + t)))
+        parts = [((i + row, j + vector * lanes), x) for row, vector, x in sums.values()]
+        whole = [self.rows - i - self.height, self.columns - j - self.width]
+        return sums.around(steps + when(whole, lambda: self.put(k.first, parts), edge))
