@@ -150,7 +150,8 @@ class _Run:
         self.buffer = window.array.buffer
         self.index = index(window.at(point), window.strides[axis], lanes)
         self.whole: Expr = const(True, BOOL)
-        self.touched, self.lanes = self.whole, self.whole
+        self.touched: Expr = self.whole
+        self.lanes: Expr = self.whole
         if edges and window.margins:
             part = window.part(point, tuple(lanes if k == axis else 1 for k in range(len(point))))
             self.whole = all_hold(part.margins)

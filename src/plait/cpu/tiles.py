@@ -55,7 +55,7 @@ def _uses(block: Block) -> Counter[Buffer]:
 
 
 def _forwarded(block: Block, uses: Counter[Buffer]) -> Block:
-    """Drops each copy of an input that only products read, as in a pipelined loop: they pack it themselves."""
+    """Drops each copy of an input that only products read, as in a pipelined loop: they pack it anyway."""
     statements = list(block)
     for copy in block:
         match copy:

@@ -48,9 +48,14 @@ def both(mask: Expr | None, condition: Expr) -> Expr:
     return condition if mask is None else fold(mask & condition)
 
 
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    always: Expr = const(True, BOOL)
+    return reduce(both, conditions, always)
+
+
 def all_hold(margins: Iterable[Size]) -> Expr:
     """Whether none of them is negative."""
-    return reduce(both, map(holds, dict.fromkeys(margins)), const(True, BOOL))
+    return all_of(map(holds, dict.fromkeys(margins)))
 
 
 def live(statement: Statement) -> Block:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
-from plait.base.dtypes import BOOL, I64
+from plait.base.dtypes import I64
 from plait.base.sizes import Shape, Size, Symbol, cdiv, minimum
 from plait.base.source import Line
 from plait.graph.ops import scalar_form
-from plait.loops.expr import Buffer, Expr, Var, const, index, load, select
+from plait.loops.expr import Buffer, Expr, Var, index, load, select
 from plait.loops.ir import Array, AtomicAdd, Block, For, If, Let, Statement, Store, Window
 from plait.loops.nests import nest, repeat
 from plait.loops.passes.vectorize import vectorize
-from plait.loops.substitute import all_hold, both, fold, live
+from plait.loops.substitute import all_hold, all_of, both, fold, live
 
 
 def element(window: Window, point: Shape = ()) -> Expr:
@@ -71,7 +70,7 @@ def _locate(array: Array, indices: Sequence[Expr]) -> tuple[Expr, Expr]:
     axes = list(zip(indices, array.shape, array.strides, strict=True))
     terms = [i if stride == 1 else i * index(stride) for i, _, stride in axes]
     tests = [(i >= 0) & (i < index(extent)) for i, extent, _ in axes]
-    return sum(terms, start=index(array.offset)), reduce(both, tests, const(True, BOOL))
+    return sum(terms, start=index(array.offset)), all_of(tests)
 
 
 def _add(buffer: Buffer, at: Expr, value: Expr, line: Line | None) -> Statement:

@@ -17,7 +17,6 @@ from plait.loops.substitute import live
 from plait.tiles import elements, ir
 from plait.tiles.demand import used_extents
 from plait.tiles.frame import Context, Frame
-from plait.tiles.tokens import count_tokens
 from plait.tiles.values import Facts, is_staged, is_zero
 
 _GRID: tuple[Kind, ...] = ("block.x", "block.y", "block.z")
@@ -29,7 +28,6 @@ def lower_tiles(kernel: ir.TileKernel, target: Target, *, in_place: bool) -> loo
 
     With it, interior tiles are read and written where they lie, and ragged products are cut short.
     """
-    kernel = count_tokens(kernel)
     facts = Facts(kernel.body)
     context = Context(facts, target, used_extents(kernel.body) if in_place else {})
     lowering = _Lowering(context, kernel.body, in_place and not facts.asynchronous)
@@ -121,6 +119,9 @@ class _Lowering(Frame):
         shape = Array.packed(array.buffer, like.shape).whole.shape
         return Window(array, tuple(self.size(start) for start in starts), shape)
 
+    def mask(self, step: ir.Load | ir.Store) -> Window | None:
+        return None if step.mask is None else self.window(step.mask)
+
     def has_long_rows(self, array: Array, value: Node) -> bool:
         length = value.shape[-1] if value.shape else 0
         long = isinstance(length, int) and length * value.dtype.itemsize >= _SHORTEST_ROW
@@ -128,7 +129,7 @@ class _Lowering(Frame):
 
     def load(self, step: ir.Load) -> None:
         result, array, facts = step.result, step.array, self.facts
-        mask = step.mask and self.window(step.mask)
+        mask = self.mask(step)
         later = mask is None and self.is_stable(array.buffer)  # the array will still hold the value
         if later and isinstance(step.fill.op, Constant):
             affine = self.in_place or all(ir.as_size(start) is not None for start in step.starts)
@@ -154,7 +155,7 @@ class _Lowering(Frame):
                 self.windows[result] = Array(array.buffer, result.shape, source.strides, source.offset).whole
 
     def store(self, step: ir.Store) -> None:
-        value, mask = self.window(step.value), step.mask and self.window(step.mask)
+        value, mask = self.window(step.value), self.mask(step)
         with self.one_statement(step.line):
             target = self.tile(step.array, step.starts, step.value)
             if step.add:

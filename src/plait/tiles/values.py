@@ -1,4 +1,4 @@
-"""What lowering must know of a kernel's values before it starts: which are used, by whom, and which stored."""
+"""What lowering must know of a kernel's values before it starts: which are used, by whom, and how."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A product with one thin factor. Vectors run along the summed axis, so the large one is read once, in place."""
+"""A product with a thin factor. Vectors run along the summed axis, so the other is read once, in place."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ _CHAINS = 8  # independent sums that keep the arithmetic units busy
 
 
 class InnerProduct(Product):
-    """The microkernel takes `down` rows of the large factor and `across` of the thin one, `wide` at a time."""
+    """The microkernel takes `down` rows of the large factor and `across` of the thin, `wide` at a time."""
 
     def __init__(self, dot: Dot, target: Target) -> None:
         super().__init__(dot, target)
         sides = [(dot.a, self.rows), (dot.b.transposed((1, 0)), self.columns)]
-        self.order = slice(None, None, 1 if self.m > self.n else -1)
-        (self.large, self.many), (self.thin, self.few) = sides[self.order]
+        self.tall = self.m > self.n
+        (self.large, self.many), (self.thin, self.few) = sides if self.tall else sides[::-1]
         self.across = evenly(self.thin.shape[0], 4)
         self.down = min(
             (target.registers - 4) // 4 if self.across > 2 else _CHAINS // self.across, self.large.shape[0]
@@ -73,7 +73,7 @@ class InnerProduct(Product):
             while half := x.lanes // 2:
                 x = self.add(shuffle(range(half), x), shuffle(range(half, 2 * half), x))
             exists = [self.many - 1 - row, self.few - 1 - column]
-            return when(exists, lambda: self.put(k, [((row, column)[self.order], x)]))
+            return when(exists, lambda: self.put(k, [((row, column) if self.tall else (column, row), x)]))
 
         rest = depth % wide
         steps = repeat("k", depth // wide, lambda t: step(t * wide))

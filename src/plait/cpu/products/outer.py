@@ -26,7 +26,7 @@ _UNROLLED = 4
 
 class _Part(NamedTuple):
     first: Size
-    count: Size
+    length: Size
 
 
 class OuterProduct(Product):
@@ -77,7 +77,7 @@ class OuterProduct(Product):
 
         if self.packs:
             return self.packed(window, k, j, with_panels)
-        needed = k.count, cdiv(j.count, self.width) * self.width
+        needed = k.length, cdiv(j.length, self.width) * self.width
         return self.placed("right", window, needed, window.array.buffer.dtype, with_rows)
 
     def packed(self, window: Window, k: _Part, j: _Part, body: Callable[[Array], Block]) -> Block:
@@ -92,25 +92,28 @@ class OuterProduct(Product):
             panel = Array(buffer, (strip, width), (width, 1), p * pitch + s * strip * width)
             return self.copy(window.part((s * strip, p * width), (strip, width)), panel.whole)
 
-        order = slice(None, None, -1 if transposes else 1)  # that of the source's memory
-        fill = nest("pack", (cdiv(k.count, strip), cdiv(j.count, width))[order], lambda at: piece(*at[order]))
+        strips, panels = cdiv(k.length, strip), cdiv(j.length, width)
+        if transposes:  # in the order of the source's memory
+            fill = nest("pack", (panels, strips), lambda at: piece(at[1], at[0]))
+        else:
+            fill = nest("pack", (strips, panels), lambda at: piece(*at))
         return allocate([buffer], (*fill, *body(Array(buffer, (count, self.deep, width), (pitch, width, 1)))))
 
     def chunk_of_rows(self, i: _Part, k: _Part, j: _Part, panels: Array) -> Block:
         def tiles(left: Array) -> Block:
             def tile(group: Size, panel: Size) -> Block:
-                starts = row_starts(left, group * self.height, self.height, i.count)
+                starts = row_starts(left, group * self.height, self.height, i.length)
                 corner = i.first + group * self.height, j.first + panel * self.width
                 right = panels.whole.part((panel, 0, 0), (self.deep, self.width))
                 return self.hints(corner, k, panel) + self.microkernel(left, starts, right, k, corner)
 
-            counts = cdiv(i.count, self.height), cdiv(j.count, self.width)
+            counts = cdiv(i.length, self.height), cdiv(j.length, self.width)
             return nest("tile", counts, lambda at: tile(*at))
 
         window = self.dot.a.part((i.first, k.first), (self.chunk, self.deep))
         if self.by_columns:
             return self.copied("left", window, self.dtype, 0, tiles)
-        return self.placed("left", window, (i.count, k.count), self.dtype, tiles)
+        return self.placed("left", window, (i.length, k.length), self.dtype, tiles)
 
     def hints(self, corner: tuple[Size, Size], k: _Part, panel: Size) -> Block:
         """Fetches this block of the result, and the beginning of the next rows of `a`."""
@@ -154,9 +157,9 @@ class OuterProduct(Product):
             return allocate([spare], (*spill, *nest("edge", counts, lambda at: vector(at[0], at[1] * lanes))))
 
         many = _STRIP if self.streams else _UNROLLED
-        trips = k.count // many
+        trips = k.length // many
         steps = repeat("k", trips, lambda t: [s for u in range(many) for s in step(t * many + u)])
-        steps += when([k.count], lambda: repeat("k", k.count % many, lambda t: step(trips * many + t)))
+        steps += when([k.length], lambda: repeat("k", k.length % many, lambda t: step(trips * many + t)))
         parts = [((i + row, j + vector * lanes), x) for row, vector, x in sums.values()]
         whole = [self.rows - i - self.height, self.columns - j - self.width]
         return sums.around(steps + when(whole, lambda: self.put(k.first, parts), edge))
