@@ -27,8 +27,10 @@ from plait.compiler import Compiled, compile_graph
 from plait.cpu.target import named_target
 from plait.runtime.launch import runner
 from plait.runtime.observe import name_kernels
-from plait.streams.dispatch import first_promise
-from plait.streams.tensor import wrapped
+from plait.streams.dispatch import first_promise, has_tensors
+from plait.streams.host import leaves_of
+from plait.streams.promise import TensorAsync
+from plait.streams.tensor import Tensor
 from plait.trace import Trace, Tracer
 from plait.trace.dispatch import OUTSIDE
 
@@ -122,11 +124,13 @@ def build(
     With a TensorAsync among the arguments, the entry launches, and compiling is left to the device thread.
     """
     first = first_promise((args, kwargs))
+    overload = (
+        TensorAsync if first is not None else Tensor if has_tensors(leaves_of((args, kwargs))) else None
+    )
 
     def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
         with events.span("trace", name), Tracer() as tracer:
-            launching = first is not None
-            mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, launching=launching)
+            mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, overload=overload)
             try:
                 with mirror.substitutes.quietly():
                     return mirror, _trace(mirror, function, args, kwargs)
@@ -155,9 +159,7 @@ def build(
                 mirror, results, first, args, name, lambda: _bound(trace, _compile(trace, target, name), {})
             )
         return _entry(mirror.guards, body, miss, None)
-    if mirror.export is wrapped and any(
-        isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())
-    ):
+    if overload is Tensor and any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())):
         _require_no_launch(mirror.guards)
     compiled = _compile(trace, target, name, alone=ahead)
     call = _call(mirror, trace, compiled)

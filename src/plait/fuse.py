@@ -96,7 +96,7 @@ class Fused(Inlined, Overloaded[P, R]):
         entry, strict = self._ahead(args, kwargs), self._variant(True, self._target)
         assert entry.compiled is not None
         given = arrays_in(self._by_name(*args, **kwargs))
-        specs = {name: spec_of(a) for name, a in given if type(a) is Spec or not arrays.obstacle(a)}
+        specs = {name: spec_of(a) for name, a in given if not (arrays.is_array(a) and arrays.obstacle(a))}
         probe = entry.probe if self._chosen_target() != "eager" else lambda *args, **kwargs: MISSING
         return FusedProgram(strict, entry.compiled, probe, specs, self._by_name)
 
@@ -133,7 +133,7 @@ class Fused(Inlined, Overloaded[P, R]):
         return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))
 
     def _go_to(self, function: Callable[..., Any]) -> None:
-        self.__call__ = function
+        self.__call__ = function  # type: ignore[assignment]
 
     def _variant(self, strict: bool, target: str | None) -> Fused[P, R]:
         if (strict, target) == (self._strict, self._target):

@@ -18,7 +18,7 @@ from plait.capture.results import Results
 from plait.capture.spec import Spec
 from plait.streams.dispatch import first_promise, launch
 from plait.streams.failures import READ_ONLY
-from plait.streams.host import Array, Layout, essential_strides, map_leaves
+from plait.streams.host import Array, Layout, essential_strides, leaves_of, map_leaves
 from plait.streams.promise import TensorAsync
 from plait.streams.results import settled
 from plait.streams.stream import submit
@@ -75,25 +75,19 @@ def eager_body(
 def _launch_eagerly(
     function: Any, name: str, specs: list[Spec], first: TensorAsync, described: Any, args: Any, kwargs: Any
 ) -> Any:
-    places = {k: leaf for k, leaf in enumerate(_leaves(described)) if type(leaf) is Spec}
+    places = {k: leaf for k, leaf in enumerate(leaves_of(described)) if type(leaf) is Spec}
     if {*map(id, specs)} - {*map(id, places.values())}:
         problem = 'a launch on the "eager" target returns arrays only in tuples, lists and dicts'
         raise TraceError(problem, user_line(), "Call the function on Tensors.")
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
-        found = _leaves(function(*args, **kwargs))
+        found = leaves_of(function(*args, **kwargs))
         return [found[k] for k in places]
 
     if not places:
         return described
-    made = iter(launch(first.stream, name, run, args, kwargs, [*places.values()], np.ndarray.view))
+    made = iter(launch(first.stream, name, run, args, kwargs, [*places.values()], as_tensors=False))
     return map_leaves(lambda leaf: next(made) if type(leaf) is Spec else leaf, described)
-
-
-def _leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
 
 
 def _first(mirror: Mirror, args: tuple[Any, ...]) -> str:

@@ -72,7 +72,7 @@ class FusedProgram(Program[R_co]):
         self._inlined = function  # a strict fused function, which takes the calls that `probe` does not
         self._compiled, self._probe, self._expected, self._name = compiled, probe, expected, name
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> R_co:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R_co:  # type: ignore[override]
         result: R_co = self._probe(*args, **kwargs)
         if result is not MISSING:
             return result

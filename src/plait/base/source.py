@@ -5,7 +5,10 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from types import FrameType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +30,42 @@ class Line(NamedTuple):
         return f"{self}    {linecache.getline(self.file, self.number).strip()}".rstrip()
 
 
+_no_user: ContextVar[bool] = ContextVar("no_user", default=False)
+
+
+@contextmanager
+def without_lines() -> Iterator[None]:
+    """For tracing Plait's own kernels, whose text must not depend on who asks for it."""
+    token = _no_user.set(True)
+    try:
+        yield
+    finally:
+        _no_user.reset(token)
+
+
 def user_line() -> Line | None:
     """The innermost line on the stack that is neither Plait's nor NumPy's."""
-    frame: FrameType | None = sys._getframe(1)
+    if _no_user.get():
+        return None
+    frame = user_frame(2)
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_frame(depth: int) -> FrameType | None:
+    """The frame of `user_line`. `depth` frames, this one included, are known not to be the user's."""
+    try:
+        frame: FrameType | None = sys._getframe(depth)
+    except ValueError:  # the thread began in Plait
+        return None
     while frame is not None:
         file = frame.f_code.co_filename
         if not file.startswith(_LIBRARIES) or file.startswith(_COMMAND):
-            return Line(file, frame.f_lineno)
+            break
         frame = frame.f_back
-    return None
+    return frame
+
+
+def line_at(code: CodeType, instruction: int) -> Line:
+    """For a frame's `f_code` and `f_lasti`, which are quicker to note than its line."""
+    numbers = (number for start, end, number in code.co_lines() if start <= instruction < end)
+    return Line(code.co_filename, next(numbers, None) or code.co_firstlineno)

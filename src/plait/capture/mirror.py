@@ -29,10 +29,11 @@ from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
 from plait.capture.substitutes import Substitutes, has_substitute
 from plait.streams.devices import CPU, require_device
+from plait.streams.dispatch import is_host_array
 from plait.streams.op import Op
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot
-from plait.streams.tensor import Tensor, wrapped
+from plait.streams.tensor import Tensor, host_array, wrapped
 from plait.trace import Tracer, current
 
 T = TypeVar("T")
@@ -79,12 +80,13 @@ class Mirror:
     """The stand-ins of one trace.
 
     `inputs` are the sources of the tracer's arrays and numbers, in order, and `sizes` are the expressions
-    that give each symbol its value. With `real_numbers`, every number is a constant of the trace. If it
-    is `launching`, `at_launch` has a template for each input that the queue gets a copy of.
+    that give each symbol its value. With `real_numbers`, every number is a constant of the trace.
+    `overload` is TensorAsync or Tensor if an argument is one. For a launch, `at_launch` has a template for
+    each input that the queue gets a copy of.
     """
 
     def __init__(
-        self, tracer: Tracer, history: History, *, specs: bool, real_numbers: bool, launching: bool = False
+        self, tracer: Tracer, history: History, *, specs: bool, real_numbers: bool, overload: type | None
     ) -> None:
         self.tracer, self.history, self.specs, self.real_numbers = tracer, history, specs, real_numbers
         self.guards = Guards()
@@ -93,7 +95,7 @@ class Mirror:
         self.substitutes = Substitutes(self)
         self.inputs: list[Source] = []
         self.sizes: dict[Symbol, str] = {}
-        self.launching = launching
+        self.overload, self.launching = overload, overload is TensorAsync
         self.at_launch: dict[Source, str] = {}
         self._kinds: set[tuple[str, bool]] = set()  # of the arrays that were met, and whether as arguments
         self._stand_ins: dict[int, tuple[Source, Any]] = {}
@@ -109,7 +111,9 @@ class Mirror:
     def export(self) -> Callable[[Any], Any] | None:
         """What makes a result the same kind of array as the arguments. Failing those, as the Tensors read."""
         kinds = {kind for kind, direct in self._kinds if direct} or {kind for kind, _ in self._kinds}
-        return wrapped if "plait" in kinds else arrays.to_tensor if "torch" in kinds else None
+        return (
+            wrapped if self.overload or "plait" in kinds else arrays.to_tensor if "torch" in kinds else None
+        )
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         given = self.items(args, Source("args", "args", True, True), together=False)
@@ -157,7 +161,7 @@ class Mirror:
 
     def _make(self, value: Any, source: Source) -> Any:
         kind, guards = type(value), self.guards
-        if arrays.is_array(value):
+        if arrays.is_array(value) or (self.overload and source.direct and is_host_array(value)):
             return self._array(value, source)
         if kind is TensorAsync:
             return self._promise(value, source)
@@ -217,8 +221,11 @@ class Mirror:
         if kind == "torch" and not source.direct and ("torch", True) not in self._kinds:
             return self.opaque(value, source, *_complaint(value))
         self._kinds.add((kind, source.direct))
-        if kind == "torch" and (self.launching or self.export is wrapped):
+        if self.overload and not isinstance(value, np.ndarray | Tensor):
             require_device(value, CPU)
+            if kind != "torch":  # another library's, such as JAX's
+                source = place = guards.step(source, "{1}({0}, {2})", host_array, CPU, item=True)
+                value = array = host_array(value, CPU)
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])

@@ -12,7 +12,7 @@ from plait.capture import classes, trust
 from plait.capture.mirror import Mirror
 from plait.streams.host import is_numeric, made_ready
 from plait.streams.stream import snapshot
-from plait.streams.tensor import wrapped
+from plait.streams.tensor import computed, tensor, wrapped
 from plait.trace import Traced, is_traced
 
 _SEQUENCES = (tuple, list, set, frozenset)
@@ -47,9 +47,11 @@ class Results:
         if mirror.launching and is_constant and is_numeric(value.dtype):
             return self._leaf(snapshot(made_ready(np.asarray(value))))
         if (origin := mirror.origin(value)) and not (mirror.launching and type(value) is Traced):
-            return export.format(origin[1].name) if mirror.export is wrapped else origin[1].name
+            converts = mirror.export is wrapped and type(value) is Traced
+            return f"{name(tensor)}({origin[1].name})" if converts else origin[1].name
         if is_traced(value):
-            return export.format(self._leaf(value))
+            quicker = mirror.export is wrapped and not mirror.launching
+            return (name(computed) + "({})" if quicker else export).format(self._leaf(value))
         if kind is np.ndarray and not value.dtype.hasobject:  # made from constants; the caller may change it
             return export.format(f"{name(value.copy('K'))}.copy('K')")
         if trust.is_constant(value) or kind is range:

@@ -29,13 +29,13 @@ class Spec:
 
     def __init__(self, shape: Iterable[SupportsIndex | None] | SupportsIndex, dtype: DTypeLike) -> None:
         if type(shape) is tuple and type(dtype) in _PLAIN and (known := _DTYPES.get(dtype)) is not None:
-            for extent in shape:  # quickly, since an op's `out` makes one at each launch
+            for extent in shape:  # quickly: an op's `out` makes one at each launch
                 if type(extent) is not int or extent < 0:
                     break
             else:
                 if len(shape) <= _MOST_AXES:
-                    object.__setattr__(self, "shape", shape)
-                    object.__setattr__(self, "dtype", known)
+                    _set_shape(self, shape)
+                    _set_dtype(self, known)
                     return
         given: Any = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         if not all(n is None or (isinstance(n, SupportsIndex) and type(n) is not bool) for n in given):
@@ -49,8 +49,11 @@ class Spec:
         if dtype is None or np.dtype(dtype).newbyteorder("=") not in SHORT_NAMES:
             supported = ", ".join(map(str, SHORT_NAMES))
             raise TypeError(f"a Spec's dtype is one of {supported}, but got {dtype!r}")
-        object.__setattr__(self, "shape", extents)
-        object.__setattr__(self, "dtype", np.dtype(np.dtype(dtype).type))
+        _set_shape(self, extents)
+        _set_dtype(self, np.dtype(np.dtype(dtype).type))
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {str(self.dtype)!r})"
+
+
+_set_shape, _set_dtype = vars(Spec)["shape"].__set__, vars(Spec)["dtype"].__set__  # past `frozen`

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from plait.base import events
 from plait.base.errors import ScheduleError, ShapeError
-from plait.base.sizes import Symbol
+from plait.base.sizes import Symbol, evaluate
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
-from plait.compiler import compile_schedule
+from plait.compiler import Compiled, compile_schedule
 from plait.cpu.target import Target
-from plait.graph.ir import Node
+from plait.graph.ir import Graph, Node
 from plait.hand.fusion import Definition
-from plait.program import Program, check_arrays
+from plait.program import Program, check_arrays, spec_of
 from plait.runtime.launch import runner
-from plait.schedule.schedule import Scheduler, Stage
+from plait.runtime.observe import name_kernels
+from plait.schedule.schedule import Scheduler, Stage, Step
 from plait.schedule.sorting import sort_stages
+from plait.streams.dispatch import dispatch, has_tensors
+from plait.streams.promise import TensorAsync
 from plait.trace import is_traced
 from plait.trace.dispatch import refuse
 
@@ -30,6 +34,13 @@ _Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...] | None]
 
 def _not_traceable(*args: Any) -> NoReturn:
     raise refuse("a scheduled program cannot be called in a fused function")
+
+
+def _compile(fusion: Graph, steps: tuple[Step, ...], target: Target, strides: Any) -> Compiled:
+    with events.span("compile", "program"):
+        compiled = compile_schedule(fusion, steps, target, dict(strides))
+    name_kernels(compiled.plan, "program")
+    return compiled
 
 
 class ScheduledProgram(Program[Any]):
@@ -42,23 +53,33 @@ class ScheduledProgram(Program[Any]):
         self._targets: dict[Node, tuple[Node, ...]] = dict.fromkeys(flow.nests, ()) | {
             node: flow[target].siblings for node, (target, _) in sort_stages(flow)[1].items()
         }
-        self._variant = cache(lambda strides: compile_schedule(flow.graph, steps, target, dict(strides)))
+        self._variant = cache(partial(_compile, flow.graph, steps, target))
         self._runner = lru_cache(256)(self._bind)
         self._compiled = self._variant(())
 
     def __repr__(self) -> str:
         return f"<plait.Program ({', '.join(map(repr, self._definition.specs))})>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         specs = self._definition.specs
         if kwargs or len(args) != len(specs):
             raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {len(args)}")
+        if has_tensors(args):
+            return dispatch(self, self._prepare_launch, args, {}, "program")
         given = [_ready(arg, spec) for arg, spec in zip(args, specs, strict=True)]
         key = [(a.dtype, a.shape, None if a.flags.c_contiguous else a.strides) for a in given]
         results = self._runner(*key)(*given)
         if any(map(arrays.is_tensor, args)):
             results = [arrays.to_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _prepare_launch(self, *args: Any) -> tuple[Any, Callable[..., Any]]:
+        pairs = zip(args, self._definition.specs, strict=True)
+        given = [spec_of(arg if type(arg) is TensorAsync else _ready(arg, spec)) for arg, spec in pairs]
+        sizes = bind_sizes(self._definition, given)
+        results = [output.node for output in self._definition.trace.graph.outputs]
+        out = [Spec([evaluate(size, sizes) for size in node.shape], node.dtype) for node in results]
+        return out[0] if len(out) == 1 else tuple(out), self
 
     def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
         if (node := self._scheduler.node_of(stage)) not in self._targets:

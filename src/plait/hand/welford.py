@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import F32, HALVES
+from plait.streams import operators
 from plait.trace import Traced
 from plait.trace.dispatch import RULES, record
 
@@ -15,11 +16,14 @@ def welford(x: Any, axis: int | tuple[int, ...] | None, keepdims: bool = False) 
     """The siblings `(mean, m2, count)` over `axis`. The variance is `m2 / count`.
 
     `mean` and `m2` are float32 for float32 and half precision, and otherwise float64; `count` is int64.
-    Outside a trace NumPy computes them.
+    Outside a trace, NumPy computes them for an ndarray.
     """
     if isinstance(x, Traced):
         results: tuple[Any, Any, Any] = record(x.tracer, RULES["welford"], x, axis, keepdims)
         return results
+    if isinstance(x, operators.Operators):
+        mean, m2, size = operators.fused_form(welford)(x, axis, keepdims)
+        return mean, m2, size
     x = np.asarray(x)
     dtype = F32 if x.dtype in HALVES or x.dtype == F32 else np.float64
     wide = x.astype(np.float64, casting="same_kind")

@@ -83,7 +83,7 @@ class KernelProgram(Program[Any], trust.SelfGuarding):
     def __repr__(self) -> str:
         return f"<plait.Program {self._definition.name} {self._definition.signature}>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         definition, fixed = self._definition, self._binding.constants
         given, constants = definition.arrange(args, kwargs)
         for name, value in constants.items():

@@ -5,9 +5,9 @@ A fused function makes the same choice in its guards, and then takes the same ro
 
 from __future__ import annotations
 
-import contextvars
-import functools
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from plait.streams.failures import refuse_write as refuse_write
 from plait.streams.host import DEEPEST, Array, map_leaves, read_only
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot, submit
-from plait.streams.tensor import Tensor, holding, host_array, unwrapped, wrapped
+from plait.streams.tensor import Tensor, holding, host_array, tensor, unwrapped, wrapped
 
 _CONTAINERS = (tuple, list, dict)
-_SCALARS = frozenset({float, int, bool, str, type(None)})
+_OURS = frozenset({Tensor, TensorAsync})
+_AS_THEY_ARE = frozenset({*_OURS, float, int, bool, str, type(None)})
 
 
 def first_promise(values: Iterable[Any], depth: int = DEEPEST) -> TensorAsync | None:
@@ -40,11 +41,12 @@ def first_promise(values: Iterable[Any], depth: int = DEEPEST) -> TensorAsync | 
 
 def has_tensors(args: Iterable[Any]) -> bool:
     """Whether one of these very values is a Tensor or a TensorAsync."""
-    return any(type(value) is Tensor or type(value) is TensorAsync for value in args)
+    return not _OURS.isdisjoint(map(type, args))
 
 
 def is_host_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or (hasattr(type(value), "__dlpack__") and type(value) is not Tensor)
+    """Whether it is an array of NumPy or of another library."""
+    return hasattr(type(value), "__dlpack__") and type(value) is not Tensor
 
 
 def dispatch(
@@ -65,11 +67,11 @@ def dispatch(
         return map_leaves(lambda leaf: given[id(leaf)] if id(leaf) in given else _as_tensor(leaf), result)
     out, run = prepare(*args, **kwargs)
     name = name or events.name_of(getattr(function, "__self__", function))
-    return launch(first._stream, name, run, args, kwargs, out, np.ndarray.view)
+    return launch(first._stream, name, run, args, kwargs, out, as_tensors=False)
 
 
 def _as_tensor(value: Any) -> Any:
-    return holding(host_array(value, "cpu").view()) if is_host_array(value) else wrapped(value)
+    return tensor(value) if is_host_array(value) else wrapped(value)
 
 
 def launch(
@@ -79,52 +81,56 @@ def launch(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     out: Any,
-    present: Callable[[Array], Any] = holding,
+    as_tensors: bool = True,
 ) -> Any:
-    """Call `function` on the device thread, with `present(array)` for each array among its arguments."""
-    device = stream._device
-    layouts = results.layouts(out, device)
+    """Call `function` on the device thread, with a read-only Tensor, or else ndarray, for each array."""
+    device, inputs, tree, outline = stream._device, args, None, None
+    try:
+        layouts = [results.packed(out.shape, out.dtype, device)]
+    except (AttributeError, TypeError):
+        layouts, outline = results.layouts(out, device), results.outline(out)
+    for value in args:
+        if type(value) not in _AS_THEY_ARE:
+            inputs, tree = _flat(args, kwargs, device)
+            break
+    else:
+        if kwargs:
+            inputs, tree = _flat(args, kwargs, device)
+    call = (copy_context(), function, as_tensors, tree, outline, layouts)
+    made = submit(stream, name, MethodType(_run, call), inputs, layouts, 4)
+    return made[0] if outline is None else results.filled(outline, made)
+
+
+def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[tuple[Any, ...], Any]:
+    """The leaves of the arguments as the queue holds them, and where any containers start among them."""
     inputs: list[Any] = []
     for value in args:
-        kind = type(value)
-        if kind is TensorAsync or kind in _SCALARS:
-            inputs.append(value)
-        elif isinstance(value, _CONTAINERS):
+        if kwargs or isinstance(value, _CONTAINERS):
             break
-        else:
-            inputs.append(_kept(value, device))
-    tree = None
-    if kwargs or len(inputs) < len(args):
-        rest = args[len(inputs) :], kwargs
-        tree = len(inputs), map_leaves(lambda leaf: inputs.append(_kept(leaf, device)), rest, copy=True)
-    shape = None if len(layouts) == 1 and not isinstance(out, _CONTAINERS) else results.outline(out)
-    work = functools.partial(_run, contextvars.copy_context(), function, present, tree, shape, layouts)
-    made = submit(stream, name, work, inputs, layouts)
-    return made[0] if shape is None else results.filled(shape, made)
+        inputs.append(_kept(value, device))
+    if not kwargs and len(inputs) == len(args):
+        return tuple(inputs), None
+    start = len(inputs)
+    tree = map_leaves(lambda leaf: inputs.append(_kept(leaf, device)), (args[start:], kwargs), copy=True)
+    return tuple(inputs), (start, tree)
 
 
 def _kept(value: Any, device: str) -> Any:
-    """An argument as the queue holds it."""
-    if type(value) is Tensor:
-        return read_only(value._array)
-    return snapshot(host_array(value, device)) if is_host_array(value) else value
+    copied = type(value) not in _AS_THEY_ARE and is_host_array(value)
+    return snapshot(host_array(value, device)) if copied else value
 
 
-def _run(
-    context: contextvars.Context,
-    function: Callable[..., Any],
-    present: Callable[[Array], Any],
-    tree: tuple[int, Any] | None,
-    outline: Any,
-    layouts: list[Any],
-    values: list[Any],
-) -> list[Array]:
-    args = [present(value) if type(value) is np.ndarray else value for value in values]
+def _run(call: tuple[Any, ...], args: list[Any]) -> list[Array]:
+    context, function, as_tensors, tree, outline, layouts = call
+    for k, value in enumerate(args):
+        if type(value) is Tensor:
+            value = read_only(value._array)
+        if type(value) is np.ndarray:
+            args[k] = holding(value) if as_tensors else value.view()
     kwargs = {}
     if tree is not None:
-        leaves = iter(args[tree[0] :])
-        rest, kwargs = map_leaves(lambda _: next(leaves), tree[1], copy=True)
-        args[tree[0] :] = rest
+        start, containers = tree
+        args[start:], kwargs = results.filled(containers, args[start:])
     try:
         found = results.flattened(context.run(function, *args, **kwargs), outline)
     except ValueError as error:

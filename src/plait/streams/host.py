@@ -88,6 +88,12 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
 def map_leaves(change: Callable[[Any], Any], tree: Any, copy: bool = False, depth: int = DEEPEST) -> Any:
     """Tuples, lists and dicts with their other items changed, in order.
 

@@ -70,6 +70,10 @@ def launch_op(
     return launch(stream, name, function, args, kwargs, out(*args, **kwargs) if callable(out) else out)
 
 
+def _same(out: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return out
+
+
 class Op(Overloaded[P, R]):
     """A function over Tensors that is one launch when it is given a TensorAsync. `plait.op` makes it."""
 
@@ -80,13 +84,16 @@ class Op(Overloaded[P, R]):
 
     def __init__(self, function: Callable[P, R], out: Any) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._name, self._out = events.name_of(function), out
+        self._name, self._out = (
+            events.name_of(function),
+            out if callable(out) else functools.partial(_same, out),
+        )
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (first := first_promise(args)) is None and (first := first_promise(kwargs.values())) is None:
+        first = args[0] if args and type(args[0]) is TensorAsync else first_promise((args, kwargs))
+        if first is None:
             return self._run_here(args, kwargs)
-        out = self._out(*args, **kwargs) if callable(self._out) else self._out
-        return launch(first._stream, self._name, self.__wrapped__, args, kwargs, out)
+        return launch(first._stream, self._name, self.__wrapped__, args, kwargs, self._out(*args, **kwargs))
 
     if not TYPE_CHECKING:
         __call__ = _call
@@ -101,7 +108,7 @@ class Op(Overloaded[P, R]):
             return value
 
         args, kwargs = map_leaves(as_tensor, (args, kwargs))
-        out = self._out(*args, **kwargs) if callable(self._out) else self._out
+        out = self._out(*args, **kwargs)
         layouts, outline = results.layouts(out, CPU), results.outline(out)
         found = results.flattened(self.__wrapped__(*args, **kwargs), outline)
         made = [holding(results.checked(*pair).view()) for pair in zip(found, layouts, strict=True)]

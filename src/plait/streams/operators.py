@@ -23,12 +23,6 @@ S = TypeVar("S")
 fused_form: Callable[[Any], Callable[..., Any]] = NotImplemented
 """The fused function for one of NumPy's or `operator`'s, or for the name of a method or an attribute."""
 
-_NUMBERS = (float, int, np.ndarray, np.generic, complex, list, tuple)
-
-
-def _is_operand(value: object) -> bool:
-    return isinstance(value, (Operators, *_NUMBERS)) or hasattr(type(value), "__torch_function__")
-
 
 if TYPE_CHECKING:
 
@@ -98,7 +92,7 @@ class Operators:
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         result = fused_form(ufunc if method == "__call__" else getattr(ufunc, method))(*inputs, **options)
         if (out := options.get("out")) is None:
             return result
@@ -114,6 +108,7 @@ class Operators:
         raise NotImplementedError
 
 
+_OPERANDS = (Operators, float, int, np.ndarray, np.generic, complex, list, tuple)
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _COMPARISONS = "lt le gt ge eq ne"
 _UNARY = "neg pos abs invert"
@@ -126,7 +121,7 @@ _METHODS = """
 
 def _binary(function: Any, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        if not _is_operand(other):
+        if not isinstance(other, _OPERANDS) and not hasattr(type(other), "__dlpack__"):
             return NotImplemented
         return fused_form(function)(other, self) if reflected else fused_form(function)(self, other)
 

@@ -21,6 +21,7 @@ from plait.streams.host import (
     is_frozen,
     is_numeric,
     laid_out,
+    leaves_of,
     map_leaves,
     read_only,
 )
@@ -33,11 +34,7 @@ _REMEDY = "Return what `out` says, or correct `out`."
 
 def layouts(out: Any, device: str) -> list[Layout]:
     """One for each result. They are packed in C order."""
-    if not isinstance(out, _CONTAINERS):
-        return [_layout(out, device)]
-    found: list[Layout] = []
-    map_leaves(lambda spec: found.append(_layout(spec, device)), out)
-    return found
+    return [_layout(spec, device) for spec in leaves_of(out)]
 
 
 def _layout(spec: Any, device: str) -> Layout:
@@ -47,11 +44,11 @@ def _layout(spec: Any, device: str) -> Layout:
         raise TypeError(
             f"`out` gives a Spec, anything with a shape and a dtype, or a tuple of those, but got {spec!r}"
         ) from None
-    return _packed(tuple(shape), dtype, device)
+    return packed(tuple(shape), dtype, device)
 
 
 @functools.lru_cache(maxsize=1024)
-def _packed(shape: tuple[Any, ...], dtype: Any, device: str) -> Layout:
+def packed(shape: tuple[Any, ...], dtype: Any, device: str) -> Layout:
     if any(extent is None or operator.index(extent) < 0 for extent in shape):
         problem = f"`out` has the shape {shape}, but a result's extents must be known at the launch"
         raise ShapeError(problem, user_line(), "Work them out from the shapes of the arguments.")
@@ -104,7 +101,11 @@ def checked(value: Any, layout: Layout) -> Array:
     array = None
     if type(value) in (bool, int, float, complex):
         array = np.asarray(value, np.result_type(layout.dtype, value))
-    elif isinstance(value, Tensor | np.ndarray | np.generic) or hasattr(value, "__dlpack__"):
+    elif (
+        is_numeric(value.dtype)
+        if isinstance(value, np.ndarray | np.generic)
+        else hasattr(value, "__dlpack__")
+    ):
         array = host_array(value, layout.device)
     if array is None or array.shape != layout.shape or array.dtype != layout.dtype:
         raise _contradiction(f"shape {layout.shape} and dtype {layout.dtype}", value)
@@ -118,7 +119,9 @@ def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
     may have returned a buffer that it fills again, or a view of the caller's Tensor.
     """
     for k, layout in enumerate(layouts):
-        if type(values[k]) is not np.ndarray or layout[:3] != _describe(values[k]):
+        if type(values[k]) is Tensor:
+            values[k] = values[k]._array
+        if type(values[k]) is not np.ndarray or _describe(values[k]) != layout[:3]:
             values[k] = laid_out(checked(values[k], layout), layout)
         if _is_private(values, k):
             frozen(values[k])

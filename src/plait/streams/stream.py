@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any, NoReturn, Self, TypeAlias, final
 
+import numpy as np
+
 from plait.base import events
-from plait.base.source import user_line
+from plait.base.source import line_at, user_frame
 from plait.runtime import memory
 from plait.streams.devices import CPU, checked_device
 from plait.streams.failures import Failure
@@ -114,9 +116,12 @@ def snapshot(array: Array) -> Array:
 
 
 def submit(
-    stream: Stream, name: str, work: Work, inputs: Sequence[Any], layouts: Sequence[Layout]
+    stream: Stream, name: str, work: Work, inputs: Sequence[Any], layouts: Sequence[Layout], depth: int = 3
 ) -> list[TensorAsync]:
-    """One launch. `work` gets `inputs`, with each TensorAsync among them replaced by its ndarray."""
+    """One launch. `work` gets `inputs`, with each TensorAsync among them replaced by its ndarray.
+
+    `depth` is for `user_frame`. This is most of what a launch costs its caller, so it makes few calls.
+    """
     if this_thread.is_device:
         raise refuse_on_device("launch")
     start = monotonic_ns() if events.logs else 0
@@ -125,7 +130,10 @@ def submit(
         result = _new(TensorAsync)
         result._layout, result._outcome, result._stream = layout, None, stream
         results.append(result)
-    ticket = stream._worker.push((name, work, inputs, results, user_line()))
+    frame = user_frame(depth)
+    ticket = stream._worker.push(
+        (name, work, inputs, results, frame and frame.f_code, frame and frame.f_lasti)
+    )
     for result in results:
         result._ticket = ticket
     if start:
@@ -134,28 +142,30 @@ def submit(
 
 
 def _execute(job: Job) -> Failure | None:
-    name, work, inputs, results, line = job
+    name, work, inputs, results, code, instruction = job
     start = 0
     try:
-        values = list(inputs)
-        for k, value in enumerate(values):
+        values = []
+        for value in inputs:
             if type(value) is TensorAsync:
                 if (worker := value._stream._worker).finished < value._ticket:
                     worker.wait(value._ticket, what="another stream")
-                values[k] = value = value._settled()
-                if type(value) is Failure:
-                    failure = value
+                if type(outcome := value._outcome) is not np.ndarray:
+                    failure = outcome or value._settled()
                     break
+                value = outcome
+            values.append(value)
         else:
             start = monotonic_ns() if events.logs else 0
-            for result, array in zip(results, work(values), strict=True):
-                result._outcome = array
+            for k, array in enumerate(work(values)):
+                results[k]._outcome = array
             return None
     except BaseException as error:  # SystemExit too: the thread must outlive whatever a launch does
-        failure = Failure(error, line)
+        failure = Failure(error, code and line_at(code, instruction))
     finally:
         if start:
             events.record("run", name, start)
     for result in results:
         result._outcome = failure
+    assert type(failure) is Failure
     return failure

@@ -15,6 +15,8 @@ from plait.streams.devices import CPU, DLPACK_DEVICES, checked_device, require_d
 from plait.streams.host import Array, is_numeric, made_ready, map_leaves
 from plait.streams.operators import Operators
 
+_new = object.__new__
+
 
 @final
 class Tensor(Operators):
@@ -123,7 +125,7 @@ class Tensor(Operators):
 
 def holding(array: Array) -> Tensor:
     """The Tensor for an ndarray that is ready for kernels, and that the user does not have."""
-    made = object.__new__(Tensor)
+    made = _new(Tensor)
     made._array = array
     return made
 
@@ -133,6 +135,15 @@ def wrapped(value: Any) -> Any:
     if type(value) is np.ndarray or issubclass(type(value), np.generic | np.memmap):
         return holding(made_ready(np.asarray(value).view())) if is_numeric(value.dtype) else value
     return value
+
+
+def computed(value: Any) -> Any:
+    """As `wrapped`, and quicker, for what a trace has computed."""
+    if type(value) is not np.ndarray or value.base is not None:
+        return wrapped(value)
+    made = _new(Tensor)
+    made._array = value
+    return made
 
 
 def unwrapped(value: Any) -> Any:
