@@ -22,7 +22,7 @@ _PLAIN = frozenset(map(type, _DTYPES))
 
 @dataclass(frozen=True, init=False, slots=True)
 class Spec:
-    """Stands for an array in `compile`, or describes a result. An extent of `None` is known only at run time."""
+    """Stands for an array in `compile` or `out`. An extent of `None` is known only at run time."""
 
     shape: tuple[int | None, ...]
     dtype: DType
