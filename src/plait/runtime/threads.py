@@ -68,6 +68,11 @@ def num_threads() -> int:
     return min(_chosen or _from_environment() or cores.available(), MOST_THREADS)
 
 
+def workers() -> int:
+    """The same as it was last settled, by `connect` or since. That takes no look at the system."""
+    return _workers.value
+
+
 def _from_environment() -> int | None:
     text = os.environ.get("PLAIT_NUM_THREADS", "").strip()
     if text and not (text.isdecimal() and int(text)):
