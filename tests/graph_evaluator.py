@@ -4,6 +4,7 @@ import numpy as np
 import scipy.special
 from numpy._core.umath import clip
 
+from plait.base.dtypes import HALVES
 from plait.base.sizes import evaluate
 from plait.graph import ir
 
@@ -32,6 +33,9 @@ def _value(node, args, sizes):
         case ir.Reduce(name, axes):
             options = {"dtype": node.dtype} if name in ("sum", "prod") else {}
             return getattr(np, name)(args[0], axes, keepdims=len(shape) == args[0].ndim, **options)
+        case ir.Contract():
+            a, b = (x.astype("f4") if node.dtype in HALVES else x for x in args)
+            return np.broadcast_to((a * b).sum(-1, a.dtype).astype(node.dtype), shape)
         case ir.Broadcast():
             return np.broadcast_to(args[0], shape)
         case ir.Reshape():

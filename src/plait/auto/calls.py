@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from plait.auto.anchors import SMALL, elements, guess
 from plait.auto.products import Fused
 from plait.auto.windows import Reader, Storage, Window, axis_symbols
 from plait.base.dtypes import F32, F64
-from plait.base.sizes import Shape, Symbol, dense_strides
-from plait.graph.indexing import Element, operands
-from plait.graph.ir import Call, Graph, Input, Library, Node, Output
-from plait.runtime.blas import gram
+from plait.base.sizes import Shape, Symbol, at_most, dense_strides, symbols
+from plait.graph.indexing import Element, domain, operands
+from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, View
+from plait.runtime import blas
 
-_GRAM = Library("BLAS syrk", gram, "a matrix times its own transpose is symmetric, which saves half the work")
-_GRAM_SIDE, _GRAM_TERMS = 256, 512  # the least for which that outweighs the call
+# The least sizes at which OpenBLAS is faster. NumPy mirrors syrk's triangle on one thread: short sums lose.
+_SYRK_SIDE = 256
+_GEMV_SIDE, _GEMV_ELEMENTS = 512, 1 << 21
 
 
 def fuse_call(storage: Storage, args: Sequence[Node], results: Sequence[Node]) -> Fused:
@@ -45,32 +48,58 @@ def _called(inputs: Sequence[tuple[Window, Shape, Shape]], results: Sequence[Nod
     return Fused(fusion, tuple(window for window, _, _ in inputs), dict(zip(results, orders, strict=True)))
 
 
-def as_blas_call(storage: Storage, root: Element, loops: Sequence[Symbol]) -> Fused | None:
-    """`x @ x.T` for a large matrix that BLAS can read in place."""
-    node = root.node
-    if len(loops) != 2 or node.dtype not in (F32, F64):
+def leaves_cores_to_blas(storage: Storage) -> bool:
+    """Whether all that is worth threads could be BLAS calls.
+
+    BLAS's threads spin for milliseconds after a call, and would take the cores from any kernel that follows.
+    So the two pools never both work in one plan.
+    """
+
+    def is_light(node: Node) -> bool:
+        if isinstance(node.op, Contract):
+            work = elements(node.shape) * guess(node.args[0].shape[-1])
+            return work <= SMALL or as_blas_call(storage, node) is not None
+        return isinstance(node.op, Input | View) or (
+            not isinstance(node.op, Call) and elements(domain(node)) <= SMALL
+        )
+
+    copies = [node for node in storage.returned if isinstance(node.op, View)]
+    return all(map(is_light, storage.graph.nodes)) and all(elements(node.shape) <= SMALL for node in copies)
+
+
+def as_blas_call(storage: Storage, node: Node) -> Fused | None:
+    """The products at which BLAS is faster, if it can read their matrix in place."""
+    (loops, point), k = axis_symbols(node.shape), Symbol("k", 0, node.args[0].shape[-1])
+    if node.dtype not in (F32, F64) or len(loops) not in (1, 2) or symbols(*node.shape, k.limit or 0):
         return None
-    (i, j), k = loops, Symbol("k", 0, node.args[0].shape[-1])
-    factors = operands(node.op, node.args, Element(node, (*root.point, k.size)))
-    a, b = map(Reader(storage, [i, j, k]).load, factors)
-    if a is None or b is None or (a.node, a.offset, i.limit) != (b.node, b.offset, j.limit):
+    i, rows, terms = loops[0], guess(loops[0].limit or 0), guess(k.limit or 0)
+    a, b = map(
+        Reader(storage, [*loops, k]).load, operands(node.op, node.args, Element(node, (*point, k.size)))
+    )
+    if a is None or b is None or storage.order(node) != tuple(range(len(node.shape))):
         return None
-    if a.strides[j] != 0:
-        a, b = b, a
-    shape, strides = (i.limit or 0, k.limit or 0), (a.strides[i], a.strides[k])
-    if (b.strides[j], b.strides[k], a.strides[j], b.strides[i]) != (*strides, 0, 0):
+    a, b = (b, a) if a.strides[i] == 0 else (a, b)
+    across, along = strides = a.strides[i], a.strides[k]
+    in_place = (along == 1 and at_most(terms, across)) or (across == 1 and at_most(rows, along))
+    if not in_place or not isinstance(a.node.op, Input) or b.strides[i] != 0:
         return None
-    (rows, terms), (across, along) = shape, strides
-    if not (
-        isinstance(rows, int)
-        and isinstance(terms, int)
-        and isinstance(across, int)
-        and isinstance(along, int)
-    ):
-        return None
-    in_place = (along == 1 and across >= terms) or (across == 1 and along >= rows)
-    if not in_place or rows < _GRAM_SIDE or terms < _GRAM_TERMS:
-        return None
-    result = Node(Call(_GRAM, (((rows, rows), node.dtype),)), (), (rows, rows), node.dtype, node.line)
-    # The result is symmetric, so it lies in either order.
-    return replace(_called([(a, shape, strides)], [result]), writes={node: storage.order(node)})
+    inputs: list[tuple[Window, Shape, Shape]] = [(a, (rows, terms), strides)]
+    if len(loops) == 1:
+        if min(rows, terms) < _GEMV_SIDE or rows * terms < _GEMV_ELEMENTS or b.strides[k] != 1:
+            return None
+        inputs.append((b, (terms,), (1,)))
+        name, reason = "BLAS gemv", "it streams a large matrix past a vector faster"
+    else:
+        j = loops[1]
+        mirrored = (b.node, b.offset, b.strides[j], b.strides[k], j.limit) == (
+            a.node,
+            a.offset,
+            *strides,
+            rows,
+        )
+        if not mirrored or a.strides[j] != 0 or rows < _SYRK_SIDE or terms < 2 * rows:
+            return None
+        name, reason = "BLAS syrk", "a matrix times its own transpose is symmetric, which saves half the work"
+    routine = Library(name, partial(blas.product, tuple(map(guess, node.shape))), reason)
+    fused = _called(inputs, [replace(node, op=Call(routine, ((node.shape, node.dtype),)))])
+    return replace(fused, writes={node: storage.order(node)})

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait.auto.anchors import elements
-from plait.auto.calls import as_blas_call, fuse_call
+from plait.auto.calls import as_blas_call, fuse_call, leaves_cores_to_blas
+from plait.auto.long_sums import split_long_sums
 from plait.auto.products import Fused, fuse_attention, fuse_product
 from plait.auto.rewrites import rewrite_for_speed
 from plait.auto.segment import Segment, segment
@@ -40,7 +41,7 @@ def partition(graph: Graph) -> Partition:
         graph = rewrite_for_speed(graph)
         orders = {output.node: output.order for output in graph.outputs}
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph)), orders)
-    finder = _Finder(graph)
+    finder = _Finder(graph := split_long_sums(graph))
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
     stored = [node for node in storage.orders if node not in storage.results and node not in graph.inputs]
@@ -94,6 +95,7 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.storage = storage = Storage(graph)
         self.tasks: list[Segment] = []
+        self.uses_blas = leaves_cores_to_blas(storage)
         self.siblings: dict[object, dict[int, Node]] = {}
         self.latest: dict[Node, int] = {}  # the place of the last product or call that each node needs
         for place, node in enumerate(graph.nodes):
@@ -168,15 +170,10 @@ class _Finder:
         return self.add(fused, "attention is a kernel of its own")
 
     def add_product(self, node: Node) -> None:
-        if _has_elements(node):
+        if _has_elements(node) and not (self.uses_blas and self.add(as_blas_call(self.storage, node), _CALL)):
             loops, point = axis_symbols(node.shape)
-            if (call := as_blas_call(self.storage, Element(node, point), loops)) is not None:
-                self.add(call, _CALL)
-            else:
-                fused = fuse_product(
-                    self.storage, Element(node, point), loops, self.before(self.latest[node])
-                )
-                self.add(fused, "a matrix product is a kernel of its own")
+            fused = fuse_product(self.storage, Element(node, point), loops, self.before(self.latest[node]))
+            self.add(fused, "a matrix product is a kernel of its own")
 
     def before(self, place: int) -> Callable[[Node], bool]:
         return lambda node: self.latest[node] < place

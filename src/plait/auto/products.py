@@ -22,13 +22,14 @@ from plait.auto.windows import (
     Storage,
     Value,
     Window,
+    axis_symbols,
     cost,
     own_cost,
     varies,
     windows,
 )
 from plait.base.dag import postorder
-from plait.base.sizes import Shape, Size, Symbol
+from plait.base.sizes import Shape, Size, Symbol, applications, dense_strides, dot
 from plait.graph.indexing import Element, operands, viewed
 from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, Output, Reshape, Transpose, View
 
@@ -36,8 +37,10 @@ _SIDE_COST = 8  # the most for an operand of an epilogue that is computed within
 _MOST_ARRAYS = 12  # that an epilogue reads and writes
 _TILE = 128  # a typical side of a library kernel's tile: each tile loads its factors anew
 _PROLOGUE_COST = 4
-_SMALLEST = 256  # elements in a result: fewer would leave most of the register tile idle
-_SHORTEST = 4  # terms in a sum: with no more, storing the result takes all the time
+_SMALLEST = 32  # elements in a result: fewer would leave most of the register tile idle
+_SHORTEST = 3  # terms in a sum: with no more, storing the result takes all the time
+_FEW_QUERIES = 4  # with no more, the scores are no larger than the keys
+_FEW_SCORES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +85,7 @@ def fuse_product(
     stores = _epilogue(Reader(storage, loops), root, product := Computed(node, (a, b)), may_follow)
     axes = _merged(loops, stores, (a, b))
     sides = [[x for x in axes if x.moves(own) and not x.moves(other)] for own, other in ((a, b), (b, a))]
-    if not all(sides):
+    if not all(sides):  # a vector is used once, so its product is a plain reduction
         return None
     n = min((*sides[0], *sides[1]), key=lambda axis: abs(guess(axis.stride(stores[0].window))))
     swapped = n in sides[0]
@@ -101,7 +104,7 @@ def fuse_attention(
     may_follow: Callable[[Node], bool],
 ) -> Fused | None:
     """`chain` leads from the product of queries and keys to the scores. `reader` has the result's loops."""
-    storage, loops, j, first = reader.storage, reader.loops, weighted.index, chain[0]
+    storage, loops, j, first = reader.storage, reader.loops, weighted.key, chain[0]
     d = Symbol("k", 0, first.args[0].shape[-1])
     found: dict[Element, Value | None] = {}
 
@@ -139,7 +142,7 @@ def fuse_attention(
     rows = [axis for axis in axes if axis.moves(q) and not axis.moves(k) and not axis.moves(values)]
     columns = [axis for axis in axes if not axis.moves(scores)]
     m, n = (max(each, key=lambda axis: guess(axis.extent), default=Axis(None)) for each in (rows, columns))
-    if guess(m.extent) <= _SHORTEST or guess(m.extent) * guess(j.limit or 0) < _SMALLEST:
+    if guess(m.extent) <= _FEW_QUERIES or guess(m.extent) * guess(j.limit or 0) < _FEW_SCORES:
         return None
     ordered = (*[axis for axis in axes if axis not in (m, n)], m, n)
     sums = {logits: (d, Contract(), (q, k)), product: (j, Contract(weighted.softmax), (scores, values))}
@@ -208,9 +211,18 @@ def _epilogue(
     for node in reversed(list(members)[1:]):
         if node not in storage.returned and not any(other in members for other in storage.readers[node]):
             sources = [arg for arg in node.args if arg in members]
-            if isinstance(node.op, View) or (own_cost(node) <= 1 and all(map(stored, sources))):
+            if isinstance(node.op, View):
+                if _is_free(node, members[sources[0]][1].order):
+                    del members[node]
+            elif own_cost(node) <= 1 and all(map(stored, sources)):
                 del members[node]
     return [store for node, (_, store) in members.items() if stored(node)]
+
+
+def _is_free(view: Node, order: Order) -> bool:
+    """Whether NumPy could make this view without a copy, of an array that lies in `order`."""
+    ((source, point, _),) = operands(view.op, view.args, Element(view, axis_symbols(view.shape)[1]))
+    return not any(applications(dot(point, dense_strides(source.shape, order))))
 
 
 def _padded(sizes: Shape, like: Node, filler: int) -> Shape:

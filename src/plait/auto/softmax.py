@@ -16,11 +16,11 @@ from plait.graph.ir import Cast, Constant, Contract, Map, Node, Reduce, View
 
 
 class Weighted(NamedTuple):
-    """The sum of `softmax(scores) * values` along `index`, the last axis of `product`'s arguments."""
+    """The sum of `softmax(scores) * values` along `key`, the last axis of `product`'s arguments."""
 
     scores: Element
     values: Element
-    index: Symbol
+    key: Symbol
     softmax: Literal["shifted", "plain"]
     product: Node
 

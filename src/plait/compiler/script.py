@@ -138,6 +138,7 @@ def _expression(node: Node, text: Mapping[Node, str]) -> str:
             return f"{args[0]}[{', '.join(map(_slice, starts, steps, node.shape, node.args[0].shape))}]"
         case Concat(axis):
             return f"np.concatenate([{', '.join(args)}], axis={axis})"
+    raise AssertionError("products and calls are not scheduled")
 
 
 def _calls(steps: Sequence[Step]) -> Iterator[str]:

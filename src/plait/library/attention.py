@@ -112,7 +112,7 @@ class _Program:
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         self.q = None if blocks.turns else self.load_q(0)
         self.skips = hooks.skips and self.q is not None
-        if self.skips:
+        if hooks.skips and self.q is not None:
             self.reach = np.abs(self.q).max().astype(F64) * (1.01 * blocks.features)
 
     def inside(self) -> Any:

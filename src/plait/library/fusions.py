@@ -56,6 +56,9 @@ def _cone(*roots: Node) -> list[Node]:
 class _Kernel:
     """Each array of the fusion is a buffer with the batch axes, and the two along which its tiles lie."""
 
+    name: str
+    shape: Any
+
     def __init__(self, fusion: Graph, product: Node, factors: Mapping[Node, tuple[int, int]]) -> None:
         self.fusion, self.product, self.rank = fusion, product, len(product.shape) - 2
         self.axes = {node: (0, 1) for node in fusion.nodes}

@@ -78,8 +78,12 @@ def _caller(call: LibraryCall, results: Sequence[Allocation], sizes: Mapping[Sym
     def run(*arrays: _Array) -> tuple[_Array, ...]:
         with np.errstate(all="ignore"):
             found = call.function(*[_view(array, *view) for array, view in zip(arrays, views, strict=True)])
-        # Kernels check no bounds, so nothing may reach them but what they were compiled for.
-        fresh = tuple(np.require(x, None, "CAOWE") for x in (found if isinstance(found, tuple) else (found,)))
+        # Kernels check no bounds, so nothing may reach them but what they were compiled for. A view of an
+        # argument is read-only, and so is copied.
+        fresh = tuple(
+            np.require(x, None, ["C", "A", "W", "E"])
+            for x in (found if isinstance(found, tuple) else (found,))
+        )
         if (given := [(x.shape, x.dtype) for x in fresh]) != expected:
             raise ShapeError(f"a library call should give arrays of {expected}, but gave {given}")
         return fresh

@@ -1,0 +1,75 @@
+"""Cuts a very long product with a small result, such as a covariance, into parts that threads can share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from plait.auto.anchors import guess
+from plait.auto.softmax import weighted_sum
+from plait.auto.windows import axis_symbols
+from plait.base.dtypes import F32, FLOATS, HALVES, DType
+from plait.base.sizes import Shape, product
+from plait.graph.indexing import Element
+from plait.graph.ir import Cast, Contract, Graph, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
+from plait.graph.rewrites import multiply_and_sum, simplify
+
+_PARTS = 16  # fixed, so that the number of threads changes no bit
+_LONG = 8192
+_SMALL_RESULT = 128 * 128  # a larger one has blocks enough
+
+
+def split_long_sums(graph: Graph) -> Graph:
+    roots = [node for node in graph.nodes if isinstance(node.op, Contract) and _is_long(node)]
+    if not roots:
+        return graph
+    quotients = [node for node in graph.nodes if node.op in (Map("divide"), Map("multiply"))]
+    found = [weighted_sum(Element(node, axis_symbols(node.shape)[1])) for node in roots + quotients]
+    long = set(roots) - {weighted.product for weighted in found if weighted}  # attention stays whole
+    new: dict[Node, Node] = {}
+    nodes: list[Node] = []
+    for old in graph.nodes:
+        node = replace(old, args=tuple(new[arg] for arg in old.args))
+        nodes += _in_parts(node) if old in long else [node]
+        new[old] = nodes[-1]
+    return simplify(replace(graph.rebuilt(new), nodes=tuple(nodes)))
+
+
+def _is_long(node: Node) -> bool:
+    (a, b), size = node.args, product(node.shape)
+    matrices = size not in (product(a.shape[:-1]), product(b.shape[:-1]))
+    sizes = (
+        isinstance(terms := a.shape[-1], int)
+        and terms >= _LONG
+        and isinstance(size, int)
+        and size <= _SMALL_RESULT
+    )
+    return node.dtype in FLOATS and matrices and sizes
+
+
+def _in_parts(node: Node) -> list[Node]:
+    """The nodes for a batch of shorter products, their sum, and the few terms that are left over."""
+    made: list[Node] = []
+    wide = F32 if node.dtype in HALVES else node.dtype
+
+    def emit(op: Operation, args: tuple[Node, ...], shape: Shape, dtype: DType = wide) -> Node:
+        made.append(Node(op, args, shape, dtype, node.line))
+        return made[-1]
+
+    def terms(x: Node, start: int, count: int) -> Node:
+        rank = len(node.shape)
+        return emit(Slice((*[0] * rank, start), (1,) * (rank + 1)), (x,), (*x.shape[:-1], count))
+
+    def parts(x: Node) -> Node:
+        split = emit(Reshape(), (terms(x, 0, length * _PARTS),), (*x.shape[:-1], _PARTS, length))
+        rank = len(node.shape)
+        return emit(Transpose((rank, *range(rank), rank + 1)), (split,), (_PARTS, *x.shape[:-1], length))
+
+    factors = [emit(Cast(), (arg,), arg.shape) for arg in node.args]
+    length, rest = divmod(guess(factors[0].shape[-1]), _PARTS)
+    partial = emit(Contract(), tuple(map(parts, factors)), (_PARTS, *node.shape))
+    total = emit(Reduce("sum", (0,)), (partial,), node.shape)
+    if rest:
+        a, b = (terms(x, length * _PARTS, rest) for x in factors)
+        total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, emit)), node.shape)
+    emit(Cast(), (total,), node.shape, node.dtype)
+    return made
