@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import plait
+import plait.lang as pl
 
 BATCH = 1000  # fits in a stream's queue
 
@@ -31,6 +32,12 @@ def softmax(x):
 @plait.op(out=lambda x: plait.Spec(x.shape, x.dtype))
 def softmax_op(x):
     return softmax(x)
+
+
+@plait.kernel("(m,n)->(m,n)", grid=lambda m: (m,))
+def double(x, y):
+    at = pl.program_id(0), 0
+    pl.store(y, at, pl.load(x, at, (16,)) * 2)
 
 
 @plait.fuse(strict=True)
@@ -54,6 +61,7 @@ def launch_costs(rounds):
         ways = {
             "ThreadPoolExecutor.submit": (lambda: pool.submit(softmax, array), expected),
             "fused function": (lambda: softmax(x), expected),
+            "kernel": (lambda: double(x), array * 2),
             "operator": (lambda: x * 2.0, array * 2),
             "NumPy function": (lambda: np.exp(x), np.exp(array)),
             "plait.op": (lambda: softmax_op(x), expected),

@@ -14,9 +14,11 @@ import numpy as np
 import pytest
 import scipy.special
 import torch
+from kernel_helpers import gemm
 from streaming import A, held, like_first, other, same, softmax, stream, value  # noqa: F401
 
 import plait
+import plait.lang as pl
 from plait.cpu import jit
 from plait.graph.ops import OPS
 
@@ -191,6 +193,89 @@ def test_methods(stream):
     same(value(Layer().scale(stream.put(A))), A * 2)
     same(value(Layer()(stream.put(A))), A * 2 + 1)
     assert stream.launches == 2
+
+
+def scaling(settings, **options):
+    @plait.kernel("(m,n),()->(m,n)", grid=lambda m, n, rows: (pl.cdiv(m, rows),), **options)
+    def scale(x, s, y, *, rows=2):
+        at = pl.program_id(0) * rows, 0
+        pl.store(y, at, pl.load(x, at, (rows, 16)) * s * settings["gain"])
+
+    return scale
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "eager"])
+def test_kernels(stream, target):
+    scale, t, x = scaling({"gain": 2}).on(target), plait.tensor(A), stream.put(A)
+    two = stream.put(np.float32(2))
+    for _ in range(2):  # the second time, each call is a known one
+        now = scale(t, 2.0)
+        assert type(now) is plait.Tensor
+        same(now.numpy(), A * 4)
+        before = stream.launches
+        results = [scale(x, 2.0), scale(x, s=2, rows=3), scale(t, two), scale(torch.tensor(A), two, None)]
+        results += [scale(np.repeat(A, 2, 1)[:, ::2], two), scale(A.astype(">f4"), two)]
+        assert stream.launches == before + len(results)
+        for y in results:
+            same(value(y), A * 4)
+        for view in (x.T, x[::-1, ::2], t.T, A.T):
+            same(value(scale(view, two)), np.asarray(value(view) if type(view) is type(x) else view) * 4)
+    out = plait.tensor(np.empty_like(A))
+    assert scale(t, 1.0, out) is out
+    same(out.numpy(), A * 2)
+
+
+def test_a_kernel_that_would_write_an_argument_of_a_launch(stream):
+    scale, x = scaling({"gain": 2}), stream.put(A)
+    inside = plait.fuse(lambda x, y: scale(x, 1.0, y))
+    for out in (A.copy(), plait.tensor(A.copy()), stream.put(A)):
+        for call in (lambda y: scale(x, 1.0, y), lambda y: scale(x, 1.0, y=y), lambda y: inside(x, y)):
+            with pytest.raises(plait.LaunchError, match=r"(?s)test_overloads.py.*read-only"):
+                call(out)
+    with pytest.raises(plait.LaunchError):
+        scale(A, 1.0, x)
+    with pytest.raises(plait.ShapeError, match="signature"):
+        scale(stream.put(A[0]), 1.0)
+    assert stream.launches == 0
+    with pytest.raises(plait.LaunchError, match="read-only"):
+        plait.launch_op(scale, x, 1.0, x, out=x).result()
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_kernel_is_traced_at_the_call_and_compiled_on_the_device_thread(stream, tuned):
+    settings, x = {"gain": 0}, stream.put(A)
+    scale = plait.autotune([{"rows": 1}, {"rows": 4}])(scaling(settings)) if tuned else scaling(settings)
+    results = []
+    with plait.profile(quiet=True) as profile:
+        with held(stream):
+            for gain in (2, 2, 3):
+                settings["gain"] = gain
+                results.append((scale(x, 1.0), plait.fuse(lambda x: scale(x.T + 0, 1.0).T)(x), A * gain))
+        for y, inside, expected in results:
+            same(value(y), expected)
+            same(value(inside), expected)
+    threads = {(event.kind, event.thread == threading.current_thread().name) for event in profile.events}
+    assert ("trace", True) in threads and ("compile", False) in threads
+    assert not threads & {("trace", False), ("compile", True), ("kernel", True)}
+
+
+def test_a_kernels_out_may_depend_on_a_number(stream):
+    @plait.kernel("(n),()->(k)", out=lambda x, count: plait.Spec((count,), x.dtype))
+    def head(x, count, y):
+        pl.store(y, (0,), pl.load(x, (0,), (16,)))
+
+    for count in (3, 5, 3):
+        same(value(head(stream.put(A[0]), count)), A[0, :count])
+
+
+def test_the_composition_of_the_manual(stream):
+    @plait.op(out=lambda x, w: plait.Spec((x.shape[0], w.shape[1]), x.dtype))
+    def block(x, w):
+        return softmax(gemm(x, w)) + softmax(x @ w)
+
+    assert len(agrees(stream, block, A, A.T.copy())) == 2
+    assert len(agrees(stream, plait.fuse(block.__wrapped__, strict=True), A, A.T.copy())) == 2
+    assert len(agrees(stream, gemm.compile(A, A.T), A, A.T.copy())) == 2
 
 
 def test_programs(stream):

@@ -36,6 +36,10 @@ def block(x: Tensor, w: Tensor) -> Tensor:
     return scale(x @ w, w)
 
 
+@plait.kernel("(n),(n)->(n)")
+def kernel(x, y, z): ...
+
+
 class Layer:
     @plait.fuse
     def fused(self, x: Array) -> Array:
@@ -66,6 +70,8 @@ async def usage(a: Array, stream: plait.Stream, layer: Layer) -> None:
     assert_type(pair(x), tuple[TensorAsync, TensorAsync])
     assert_type(total([t, t]), Tensor)
     assert_type(total([x, x]), TensorAsync)
+    assert_type(kernel(t, t), Tensor)
+    assert_type(kernel(t, x, block=8), TensorAsync)
     assert_type(block(t, t), Tensor)
     assert_type(block(t, x), TensorAsync)
     assert_type(layer.fused(a), Array)

@@ -18,12 +18,12 @@ from plait.compiler import Compiled, compile_schedule
 from plait.cpu.target import Target
 from plait.graph.ir import Graph, Node
 from plait.hand.fusion import Definition
-from plait.program import Program, check_arrays, spec_of
+from plait.program import Program, check_arrays
 from plait.runtime.launch import runner
 from plait.runtime.observe import name_kernels
 from plait.schedule.schedule import Scheduler, Stage, Step
 from plait.schedule.sorting import sort_stages
-from plait.streams.dispatch import dispatch, has_tensors
+from plait.streams.dispatch import first_promise, has_tensors, launch, on_tensors
 from plait.streams.promise import TensorAsync
 from plait.trace import is_traced
 from plait.trace.dispatch import refuse
@@ -54,7 +54,7 @@ class ScheduledProgram(Program[Any]):
             node: flow[target].siblings for node, (target, _) in sort_stages(flow)[1].items()
         }
         self._variant = cache(partial(_compile, flow.graph, steps, target))
-        self._runner = lru_cache(256)(self._bind)
+        self._runner, self._out = lru_cache(256)(self._bind), lru_cache(256)(self._describe)
         self._compiled = self._variant(())
 
     def __repr__(self) -> str:
@@ -65,7 +65,13 @@ class ScheduledProgram(Program[Any]):
         if kwargs or len(args) != len(specs):
             raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {len(args)}")
         if has_tensors(args):
-            return dispatch(self, self._prepare_launch, args, {}, "program")
+            if (first := first_promise(args, 0)) is None:
+                return on_tensors(self, *args)
+            arriving = [
+                x if type(x) is TensorAsync else _ready(x, spec) for x, spec in zip(args, specs, strict=True)
+            ]
+            out = self._out(*[(x.shape, x.dtype) for x in arriving])
+            return launch(first.stream, "program", self, args, {}, out, as_tensors=False)
         given = [_ready(arg, spec) for arg, spec in zip(args, specs, strict=True)]
         key = [(a.dtype, a.shape, None if a.flags.c_contiguous else a.strides) for a in given]
         results = self._runner(*key)(*given)
@@ -73,13 +79,11 @@ class ScheduledProgram(Program[Any]):
             results = [arrays.to_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _prepare_launch(self, *args: Any) -> tuple[Any, Callable[..., Any]]:
-        pairs = zip(args, self._definition.specs, strict=True)
-        given = [spec_of(arg if type(arg) is TensorAsync else _ready(arg, spec)) for arg, spec in pairs]
-        sizes = bind_sizes(self._definition, given)
+    def _describe(self, *inputs: tuple[tuple[int, ...], np.dtype[Any]]) -> Spec | tuple[Spec, ...]:
+        sizes = bind_sizes(self._definition, [Spec(shape, dtype) for shape, dtype in inputs])
         results = [output.node for output in self._definition.trace.graph.outputs]
         out = [Spec([evaluate(size, sizes) for size in node.shape], node.dtype) for node in results]
-        return out[0] if len(out) == 1 else tuple(out), self
+        return out[0] if len(out) == 1 else tuple(out)
 
     def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
         if (node := self._scheduler.node_of(stage)) not in self._targets:

@@ -69,6 +69,7 @@ class TracedCall:
     def compiled(self, variants: Variants) -> tuple[Traced, ...]:
         tracer, binding, count = self.tracer, self.binding, self.definition.inputs
         line, variant = tracer.line, variants.find(binding)[0]
+        pinned = variants.pinned([binding])[0]
         tracer.line, tracer.guards[tracer.term(variant.is_fresh)] = line, True
         if not all(tracer.assume.at_most(1, extent) for extent in binding.grid):
             return tuple(self._zeros(layout) if x is None else x for x, layout in self._outputs())
@@ -76,7 +77,7 @@ class TracedCall:
 
         def build(nodes: Sequence[Node], target: Any) -> Any:
             own = [*nodes[:count], *nodes[count + len(tables) : len(nodes) - len(failures)]]
-            found, sizes = variants.find(_placed(binding, own, tracer))
+            found, sizes = pinned.find(_placed(binding, own, tracer))
             return found.code(target), sizes
 
         outputs = [(layout.shape, layout.dtype) if x is None else x for x, layout in self._outputs()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +14,16 @@ from plait.base.source import user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
 from plait.cpu.target import named_target
-from plait.kernels import operands, tuning
+from plait.kernels import launches, operands, tuning
 from plait.kernels.fused import TracedCall
+from plait.kernels.launches import kind_of
 from plait.kernels.program import KernelProgram, examples
 from plait.kernels.runners import compiled_runner, eager_runner
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variants, frozen
 from plait.lang.tracer import KindError
-from plait.program import Program, checked_target, default_target, spec_of
-from plait.streams.dispatch import dispatch, has_tensors, refuse_write
+from plait.program import Program, checked_target, default_target
+from plait.streams.dispatch import first_promise, has_tensors, on_tensors
 from plait.streams.overloaded import Overloaded
 from plait.trace import Tracer
 from plait.trace.dispatch import record, thread
@@ -79,7 +81,9 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         if thread.tracer is not None:
             return record(thread.tracer, self._traced, args, kwargs)
         # The flags tell whether an array is aligned and writable.
-        layouts = [(a.dtype, a.shape, a.strides, a.flags.num) if type(a) is _ARRAY else type(a) for a in args]
+        layouts = [
+            (a.dtype, a.shape, a.strides, a.flags.num) if type(a) is _ARRAY else kind_of(a) for a in args
+        ]
         key = (*layouts, frozen(kwargs)) if kwargs else tuple(layouts)
         if (known := self._calls.get(key)) is not None and known[0]():
             return known[1](*args)
@@ -97,7 +101,14 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         definition, count = self._definition, self._definition.inputs
         given, constants = definition.arrange(args, kwargs)
         if has_tensors(given):
-            return dispatch(self._call, self._prepare_launch, tuple(given), constants)
+            by_position = len(constants) == len(kwargs)
+            if (first := first_promise(given, 0)) is None:
+                run = functools.partial(on_tensors, functools.partial(self._call, **constants))
+                return _keep(self._calls, key, (_always, run))[1](*args) if by_position else run(*given)
+            inputs = launches.inputs_of(definition, given, first.device)
+            if by_position and len(args) == count and all(map(operator.is_, args, inputs)):
+                return self._remember_launch(inputs, constants, key)(*args)
+            return self._call(*inputs, **constants)
         views = [operands.viewed(definition, k, value) for k, value in enumerate(given)]
         ready = [operands.usable(view, k >= count) for k, view in enumerate(views)]
         if len(constants) == len(kwargs) and all(a is b for a, b in zip(given, ready, strict=True)):
@@ -174,17 +185,39 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         run = compiled_runner(definition, binding, passed, variant, sizes, named_target(target))
         return variant.is_fresh, operands.caller(definition, given, run, again)
 
-    def _prepare_launch(self, /, *args: Any, **constants: Any) -> tuple[Any, Callable[..., Any]]:
-        """The caller's part of a launch: it finds the mistakes, and leaves compiling to the device thread."""
-        definition, count = self._definition, self._definition.inputs
-        if any(value is not None for value in args[count:]):
-            raise refuse_write(f"the kernel `{definition.name}`")
-        values = [x if operands.is_number(x) else spec_of(x) for x in args[:count]] + [*args[count:]]
-        binding = self._bind(values, constants, self._planned(values, constants), "sim")
-        if self._chosen_target() != "eager" and self._tuner is None:
-            self._variants.find(binding)
-        specs = tuple(Spec(layout.shape, layout.dtype) for layout in binding.layouts[count:])  # type: ignore[arg-type]
-        return specs[0] if len(specs) == 1 else specs, self._call
+    def _remember_launch(
+        self, inputs: list[Any], constants: dict[str, Any], key: Hashable
+    ) -> Callable[..., Any]:
+        """As `_remember`. It finds the mistakes, and leaves compiling and tuning to the device thread."""
+        definition, target, tuner = self._definition, self._chosen_target(), self._tuner
+        values, absent = launches.described(inputs), [None] * (len(definition.names) - len(inputs))
+        layouts = [*map(operands.layout_of, values), *absent]
+
+        def bind(chosen: dict[str, Any]) -> Binding:
+            return launches.placed(
+                definition.bind(layouts, chosen, definition.planned(values, chosen)), inputs
+            )
+
+        traced = None if target == "eager" else self._variants
+        candidates = tuner.candidates(constants, bind, traced) if tuner else [(constants, bind(constants))]
+        variants, is_fresh = self._variants.pinned([binding for _, binding in candidates if traced])
+        fixed = Kernel(definition, variants, None, target)
+
+        def prepare(arrays: Sequence[Any]) -> Callable[..., Any]:
+            def caller(binding: Binding, outputs: Sequence[None] = ()) -> Callable[..., Any]:
+                return fixed._caller(binding, [*arrays, *outputs], fixed._call)[1]
+
+            if tuner is None or target != "cpu":
+                return caller(candidates[0][1])
+            trial = tuning.trials(arrays, absent, lambda binding: caller(binding, absent))
+            return caller(tuner.choose(candidates, variants, trial))
+
+        launcher = launches.launcher(definition, candidates[0][1], inputs, prepare)
+        asks = callable(definition.out) and any(
+            map(operands.is_number, inputs)
+        )  # it may look at their values
+        _keep(self._calls, key, (is_fresh if traced and not asks else _never, launcher))
+        return launcher
 
     def _traced(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, constants = self._definition.arrange(args, kwargs)
@@ -193,7 +226,15 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
             results = TracedCall(tracer, self._definition, given, constants).compiled(self._variants)
         else:
             call = TracedCall(tracer, self._definition, given, {**self._tuner.configurations[0], **constants})
-            results = call.at_run_time(functools.partial(self._call, **constants))
+            candidates = self._tuner.candidates(
+                constants,
+                lambda each: TracedCall(tracer, self._definition, given, each).binding,
+                self._variants,
+            )
+            variants, is_fresh = self._variants.pinned([binding for _, binding in candidates])
+            tracer.guards[tracer.term(is_fresh)] = True
+            fixed = Kernel(self._definition, variants, self._tuner, self._target)
+            results = call.at_run_time(functools.partial(fixed._call, **constants))
         return results[0] if len(results) == 1 else results
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from plait.compiler.tiles import TileCode, tile_code
 from plait.cpu.target import Target
 from plait.kernels.signature import PROGRAM_LIMIT, Binding, Definition
 from plait.lang.arguments import Argument
-from plait.lang.recording import Recorder, Recording, record_kernel
+from plait.lang.recording import Recorder, Recording, record_kernel, with_strides
 from plait.lang.tracer import SIZE_LIMIT
 
 _MOST_VARIANTS = 256
@@ -126,23 +126,46 @@ class Variant:
         return self._codes[target]
 
 
+def _key(arguments: tuple[Argument, ...], grid: tuple[Size, ...], constants: Mapping[str, Any]) -> Hashable:
+    return arguments, grid, frozen(dict(sorted(constants.items())))
+
+
+def _unplaced(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    return tuple(replace(argument, strides=None) for argument in arguments)
+
+
 class Variants:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._known: dict[Hashable, Variant] = {}
+        self._pinned: dict[Hashable, Variant] = {}
 
     def find(self, binding: Binding) -> tuple[Variant, tuple[Size, ...]]:
         """The trace for a call, and the values of its sizes."""
         arguments, grid, values = generalised(self._definition, binding)
-        key = arguments, grid, frozen(dict(sorted(binding.constants.items())))
+        key = _key(arguments, grid, binding.constants)
         if (variant := self._known.get(key)) is None or not variant.is_fresh():
             if len(self._known) >= _MOST_VARIANTS:
                 self._known.clear()
             variant = self._known[key] = self._trace(arguments, grid, binding.constants)
         return variant, tuple(values[symbol] for symbol in variant.recording.kernel.sizes)
 
+    def pinned(self, bindings: Sequence[Binding]) -> tuple[Variants, Callable[[], bool]]:
+        """The present traces for these calls, which serve any strides, and a test that they are fresh.
+
+        It is for code that is made later, on a device thread, when the function might read other values.
+        """
+        kept = Variants(self._definition)
+        for binding in bindings:
+            arguments, grid, _ = generalised(self._definition, binding)
+            kept._pinned[_key(_unplaced(arguments), grid, binding.constants)] = self.find(binding)[0]
+        tests = [variant.is_fresh for variant in kept._pinned.values()]
+        return kept, tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
+
     def _trace(self, arguments: Any, grid: Any, constants: Mapping[str, Any]) -> Variant:
         definition = self._definition
+        if pinned := self._pinned.get(_key(_unplaced(arguments), grid, constants)):
+            return Variant(definition.name, with_strides(pinned.recording, arguments), lambda: True, {})
         reach = Reach(definition.function, definition.grid, definition.out, *constants.values())
         with events.span("trace", definition.name), (tracer := Recorder(grid)):
             recording = record_kernel(tracer, definition.function, arguments, constants)

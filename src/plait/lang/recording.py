@@ -20,6 +20,7 @@ from plait.lang.tracer import TRIP_LIMIT, Body, KernelTracer, Path, Scope, activ
 from plait.lang.vector import Vector, node_of, wrap
 from plait.loops.ir import Array, Pipeline
 from plait.tiles import ir
+from plait.tiles.rebuild import rebuilt
 from plait.trace.elementwise import broadcast_shapes
 
 
@@ -106,16 +107,36 @@ def record_kernel(
     run_body(tracer, function, list(zip(arguments, arrays, strict=True)), constants)
     inputs = sum(not argument.writable for argument in arguments)
     assert not any(argument.writable for argument in arguments[:inputs]), "outputs come last"
-    used = symbols(*tracer.grid, *[size for array in arrays for size in (*array.shape, *array.strides)])
     arrays[inputs:inputs] = [array for array, _ in tracer.tables.values()]
     arrays += [array for array, _ in tracer.failures]
     body = ir.region((), tracer.root.steps, ())
-    sizes = tuple(sorted(used, key=lambda symbol: (len(symbol.name), symbol.name)))
     tables = tuple(values for _, values in tracer.tables.values())
     failures = tuple(error for _, error in tracer.failures)
-    kernel = ir.TileKernel(tuple(arrays), sizes, tracer.id_symbols, body)
+    kernel = ir.TileKernel(tuple(arrays), _sizes(tracer.grid, arrays), tracer.id_symbols, body)
     kernel = issue_stores(kernel, tracer.async_scopes, [array for array, _ in tracer.failures])
     return Recording(kernel, tables, failures, tracer.weakness)
+
+
+def with_strides(recording: Recording, arguments: Sequence[Argument]) -> Recording:
+    """What tracing would give for these arguments, which differ from the recording's in strides alone."""
+    kernel, inputs = recording.kernel, sum(not argument.writable for argument in arguments)
+    old = [*kernel.arrays[:inputs], *kernel.arrays[inputs + len(recording.tables) :]]
+    new = {id(array): argument.array() for array, argument in zip(old, arguments, strict=False)}
+
+    def moved(step: ir.Step) -> ir.Step:
+        if isinstance(step, ir.Load | ir.Store | ir.Gather | ir.Scatter) and id(step.array) in new:
+            return replace(step, array=new[id(step.array)])
+        return step
+
+    arrays = tuple(new.get(id(array), array) for array in kernel.arrays)
+    grid = [symbol.limit or 1 for symbol in kernel.ids]
+    placed = replace(kernel, arrays=arrays, sizes=_sizes(grid, arrays), body=rebuilt(kernel.body, moved))
+    return replace(recording, kernel=placed)
+
+
+def _sizes(grid: Sequence[Size], arrays: Sequence[Array]) -> tuple[Symbol, ...]:
+    used = symbols(*grid, *[size for array in arrays for size in (*array.shape, *array.strides)])
+    return tuple(sorted(used, key=lambda symbol: (len(symbol.name), symbol.name)))
 
 
 def trace_kernel(

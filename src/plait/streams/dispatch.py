@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from plait.base import events
 from plait.base.errors import ShapeError
 from plait.streams import results
+from plait.streams.devices import CPU, require_device
 from plait.streams.failures import READ_ONLY, WriteError
 from plait.streams.failures import refuse_write as refuse_write
 from plait.streams.host import DEEPEST, Array, map_leaves, read_only
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot, submit
-from plait.streams.tensor import Tensor, holding, host_array, tensor, unwrapped, wrapped
+from plait.streams.tensor import Tensor, computed, holding, host_array, tensor
 
 _CONTAINERS = (tuple, list, dict)
 _OURS = frozenset({Tensor, TensorAsync})
@@ -49,29 +49,22 @@ def is_host_array(value: Any) -> bool:
     return hasattr(type(value), "__dlpack__") and type(value) is not Tensor
 
 
-def dispatch(
-    function: Callable[..., Any],
-    prepare: Callable[..., tuple[Any, Callable[..., Any]]],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    name: str | None = None,
-) -> Any:
-    """Both overloads for a function on ndarrays.
+def on_tensors(function: Callable[..., Any], /, *args: Any) -> Any:
+    """The overload that runs here, for a function on ndarrays. A Tensor that is passed returns as itself."""
+    views = list(args)
+    for k, arg in enumerate(args):
+        if type(arg) is Tensor:
+            views[k] = arg._array.view()
+        elif type(arg) is not np.ndarray and is_host_array(arg):
+            require_device(arg, CPU)
 
-    For a launch, `prepare(*args, **kwargs)` gives its `out`, and what the device thread is to call.
-    """
-    if (first := first_promise((args, kwargs))) is None:
-        views = [unwrapped(arg) for arg in args]
-        given = {id(view): arg for view, arg in zip(views, args, strict=True) if type(arg) is Tensor}
-        result = function(*views, **kwargs)
-        return map_leaves(lambda leaf: given[id(leaf)] if id(leaf) in given else _as_tensor(leaf), result)
-    out, run = prepare(*args, **kwargs)
-    name = name or events.name_of(getattr(function, "__self__", function))
-    return launch(first._stream, name, run, args, kwargs, out, as_tensors=False)
+    def as_tensor(result: Any) -> Any:
+        for view, arg in zip(views, args, strict=True):
+            if result is view:
+                return tensor(arg)
+        return computed(result) if type(result) is np.ndarray or not is_host_array(result) else tensor(result)
 
-
-def _as_tensor(value: Any) -> Any:
-    return tensor(value) if is_host_array(value) else wrapped(value)
+    return map_leaves(as_tensor, function(*views))
 
 
 def launch(
