@@ -12,11 +12,15 @@ from loop_runner import elementwise_kernel, run_elementwise
 from test_cpu_memory import access_kernel, check_access
 from test_ops import EITHER_ZERO, ROUNDED, assert_same_bits, cast_inputs, loops, operands
 
+import plait.lang as pl
 from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I16, I32, SHORT_NAMES, U64
+from plait.compiler.backend import tile_loops
 from plait.cpu import jit
 from plait.cpu.codegen import emit
 from plait.cpu.target import NEON
 from plait.graph.ops import OPS, scalar_form
+from plait.lang.arguments import Argument
+from plait.lang.recording import trace_kernel
 from plait.loops.expr import lookup
 
 QEMU = shutil.which("qemu-aarch64")
@@ -148,3 +152,21 @@ def test_lookups(dtype, tmp_path):
 @pytest.mark.parametrize(("stride", "mask"), [(1, "prefix"), (-1, "data"), (3, "none"), ("vector", "suffix")])
 def test_accesses(stride, mask, tmp_path):
     check_access(emulated(access_kernel(F32, 8, stride, mask), tmp_path), F32, 8, stride, mask)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
+@pytest.mark.parametrize(("rows", "transposed"), [(20, False), (20, True), (3, True)])
+def test_products_and_atomics(dtype, rows, transposed, tmp_path):
+    def kernel(a, b, c):
+        product = pl.dot(pl.load(a, (0, 0), (rows, 32)), pl.load(b, (0, 0), (32, 24)))
+        pl.atomic_add(c, (0, 0), product.astype(dtype))
+
+    a, b, c = (np.arange(size).astype(dtype) % 5 for size in (rows * 30, 30 * 21, rows * 21))
+    expected = c + (a.reshape(rows, 30) @ (b.reshape(21, 30).T if transposed else b.reshape(30, 21))).ravel()
+    arguments = [
+        Argument("a", dtype, (rows, 30)),
+        Argument("b", dtype, (30, 21), (1, 30) if transposed else None),
+        Argument("c", dtype, (rows, 21), writable=True),
+    ]
+    emulated(tile_loops(trace_kernel(kernel, arguments, ()), NEON), tmp_path)(a, b, c, sizes=[])
+    np.testing.assert_array_equal(c, expected)
