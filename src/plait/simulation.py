@@ -7,6 +7,7 @@ from typing import Any
 from plait.hand.schedule import Schedule
 from plait.sim.code import recording
 from plait.sim.timeline import Timeline
+from plait.streams.dispatch import first_promise
 
 
 def simulate(fn_or_schedule: Any, /, *args: Any, **constants: Any) -> Timeline:
@@ -20,6 +21,8 @@ def simulate(fn_or_schedule: Any, /, *args: Any, **constants: Any) -> Timeline:
             f"simulate takes a fused function, a kernel or a Schedule, but got {fn_or_schedule!r}. "
             "Wrap a NumPy function in plait.fuse."
         )
+    if first_promise((args, constants)) is not None:
+        raise TypeError("simulate runs here and now, so it takes no TensorAsync. Pass its .result().")
     with recording() as launches:
         result = function(*args, **constants)
     return Timeline(name, result, launches)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,11 @@ class Line(NamedTuple):
     def quote(self) -> str:
         """The position, followed by the text there if the file can be read."""
         return f"{self}    {linecache.getline(self.file, self.number).strip()}".rstrip()
+
+    def assigned(self) -> str | None:
+        """The variable that the text there assigns to."""
+        found = re.match(r"\s*([A-Za-z]\w*)\s*=[^=]", linecache.getline(*self), re.ASCII)
+        return found[1] if found else None
 
 
 _no_user: ContextVar[bool] = ContextVar("no_user", default=False)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
 from plait.base.dtypes import I64
 from plait.base.errors import ScheduleError
-from plait.lang.eager import Eager, define, value_of
+from plait.base.source import Line
+from plait.lang.eager import Eager, define
 from plait.lang.tracer import AsyncScope, KernelTracer, KindError, active
 from plait.lang.values import constant_int
 from plait.lang.vector import Vector, node_of, wrap
 from plait.tiles import ir
 
-_MOST_QUEUES = 1 << 16  # an eager token is its group's number times this, plus its queue
+_MOST_QUEUES = 1 << 16
 
 
 def _counted(tracer: KernelTracer, value: Any, what: str, remedy: str) -> int:
@@ -40,17 +41,23 @@ def _numbers(tracer: KernelTracer, value: Any, what: str) -> tuple[int, ...]:
     return tuple(_counted(tracer, each, what, "Count from 0.") for each in given)
 
 
-@contextmanager
-def stage(stage: Any, order: Any = None) -> Iterator[None]:
+def stage(stage: Any, order: Any = None) -> AbstractContextManager[None]:
     """Puts statements of a `for_loop`'s body in a stage: iteration `i` runs them at tick `i + stage`.
 
     `order` is their place within a tick, by default as written. A stage that holds a pipelined loop may be
     given three numbers, for that loop's prologue, body and epilogue.
     """
     tracer = active("pl.stage")
-    scope, line = tracer.scope, tracer.line
     stages = _numbers(tracer, stage, "a stage")
     orders = None if order is None else _numbers(tracer, order, "an order")
+    return _staged(tracer, stages, orders, tracer.line)
+
+
+@contextmanager
+def _staged(
+    tracer: KernelTracer, stages: tuple[int, ...], orders: tuple[int, ...] | None, line: Line | None
+) -> Iterator[None]:
+    scope = tracer.scope
     if scope.name != "for_loop" or scope.staging or tracer.async_scope:
         place = "async_scope" if tracer.async_scope else "stage" if scope.staging else scope.name
         raise ScheduleError(
@@ -67,18 +74,21 @@ def stage(stage: Any, order: Any = None) -> Iterator[None]:
         scope.steps[first:] = [ir.Stage(stages, orders, tuple(scope.steps[first:]), line)]
 
 
-@contextmanager
-def async_scope(queue: int = 0) -> Iterator[None]:
+def async_scope(queue: int = 0) -> AbstractContextManager[None]:
     """Each store inside is issued on `queue`, with the loads and arithmetic of the scope that feed it.
 
     It reads and writes at any moment until a wait covers it. The scope itself waits for nothing.
     """
     tracer = active("pl.async_scope")
-    number, first = _queue(tracer, queue), len(tracer.scope.steps)
+    return _issuing(tracer, AsyncScope(_queue(tracer, queue), tracer.line))
+
+
+@contextmanager
+def _issuing(tracer: KernelTracer, scope: AsyncScope) -> Iterator[None]:
     if outer := tracer.async_scope:
         remedy = "End the first one before the second begins."
-        raise ScheduleError(f"an async_scope is inside the one at {outer.line}", tracer.line, remedy)
-    tracer.async_scope = scope = AsyncScope(number, tracer.line)
+        raise ScheduleError(f"an async_scope is inside the one at {outer.line}", scope.line, remedy)
+    tracer.async_scope, first = scope, len(tracer.scope.steps)
     try:
         yield
     finally:
@@ -94,7 +104,8 @@ def async_commit(queue: int = 0) -> Vector:
     number, token = _queue(tracer, queue), tracer.leaf((), I64)
     if isinstance(tracer, Eager):
         group = tracer.memory.tracker.queues.commit(number, tracer.line)
-        define(token, np.asarray(group * _MOST_QUEUES + number))
+        define(token, np.asarray(group))
+        tracer.tokens[token] = number, group
     else:
         tracer.add(ir.Commit(token, number, str(tracer.line or ""), tracer.line))
     return wrap(tracer, token)
@@ -125,6 +136,8 @@ def async_wait(queue: int | Vector = 0, in_flight: int | None = None) -> None:
         return
     queues = tracer.memory.tracker.queues
     if token is not None:
-        group, number = divmod(int(value_of(token)), _MOST_QUEUES)
+        if token not in tracer.tokens:  # a constant that starts a carried token; tracing refuses all else
+            return
+        number, group = tracer.tokens[token]
         count = queues.newer(number, group)
     queues.wait(number, count, engine, tracer.line)

@@ -97,6 +97,7 @@ class Eager(KernelTracer):
     def __init__(self, grid: Shape, ids: Shape, memory: Memory) -> None:
         super().__init__(grid, ids)
         self.memory = memory
+        self.tokens: dict[Node, tuple[int, int]] = {}  # the queue and the group of each
 
     def leaf(self, shape: Shape, dtype: DType) -> Node:
         return Node(cast(Any, Known()), (), shape, dtype, self.line)

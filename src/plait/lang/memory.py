@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from plait.base.dtypes import BOOL, FLOATS, I64, DType
 from plait.base.errors import ShapeError, TraceError
 from plait.base.sizes import Shape, Size, dense_strides, product
-from plait.base.source import user_line
+from plait.base.source import Line, user_line
 from plait.graph.ir import Node
 from plait.lang.tracer import SIZE_LIMIT, KernelTracer, KindError, Scope, active, check_scope
 from plait.lang.values import constant, element_type, stretched, tile_shape
@@ -71,9 +71,11 @@ class Buffer:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
 
-def new_array(name: str, dtype: DType, memory: expr.Memory, shape: Shape, strides: Shape) -> Array:
+def new_array(
+    name: str, dtype: DType, memory: expr.Memory, shape: Shape, strides: Shape, line: Line | None = None
+) -> Array:
     size = product(shape) if memory == "shared" else None
-    return Array(expr.Buffer(name, dtype, memory, size, layout=(shape, strides)), shape, strides)
+    return Array(expr.Buffer(name, dtype, memory, size, layout=(shape, strides), line=line), shape, strides)
 
 
 def _array_of(tracer: KernelTracer, buffer: Buffer, writes: bool = False) -> Array:
@@ -252,6 +254,6 @@ def alloc(shape: Any, dtype: DTypeLike) -> Buffer:
     tracer = active("pl.alloc")
     kind = element_type(tracer, dtype)
     extents: tuple[Size, ...] = tile_shape(tracer, shape, kind, "buffer")
-    array = new_array(tracer.scratch_name(), kind, "shared", extents, dense_strides(extents))
+    array = new_array(tracer.scratch_name(), kind, "shared", extents, dense_strides(extents), tracer.line)
     tracer.add(ir.Alloc(array, tracer.line))
     return Buffer(array, tracer.scope, [True] * len(extents))

@@ -7,9 +7,7 @@ about shapes and dtypes is applied before that, so the two cannot disagree.
 from __future__ import annotations
 
 import contextlib
-import linecache
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -131,9 +129,7 @@ class KernelTracer(Tracer, ABC):
 
     def scratch_name(self) -> str:
         """The variable that the user's line assigns to, for messages and listings."""
-        text = linecache.getline(*self.line) if self.line else ""
-        found = re.match(r"\s*([A-Za-z]\w*)\s*=[^=]", text, re.ASCII)
-        return found[1] if found else "scratch"
+        return (self.line and self.line.assigned()) or "scratch"
 
     def next_path(self) -> Path:
         """The place of the next loop or cond."""

@@ -17,6 +17,7 @@ import numpy as np
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, FLOATS, I64, DType
 from plait.base.sizes import Shape, Size, at_most
+from plait.base.source import Line
 
 Number: TypeAlias = bool | int | float
 Memory: TypeAlias = Literal["input", "output", "global", "shared", "local"]
@@ -72,6 +73,7 @@ class Buffer:
     padded: bool = False
     streamed: bool = False
     layout: tuple[Shape, Shape] | None = None  # the shape and strides by which messages name an element
+    line: Line | None = None  # where a user allocates it
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from plait.base.dtypes import BOOL, I64
 from plait.base.source import Line
 from plait.loops.evaluate import Evaluator, Names, widened
 from plait.loops.expr import Buffer, Expr
@@ -69,6 +70,16 @@ def interpret(
     machine.tracker.finish()
 
 
+def _is_bookkeeping(buffer: Buffer) -> bool:
+    """A predicate, an index or a token."""
+    return buffer.memory == "local" and buffer.size == 1 and buffer.dtype in (BOOL, I64)
+
+
+def _shown_name(buffer: Buffer, line: Line | None) -> str:
+    """The compiler names the buffers of values, so those go by the variable that the user's line sets."""
+    return (buffer.memory == "local" and line and line.assigned()) or buffer.name
+
+
 class _Machine:
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -87,22 +98,27 @@ class _Machine:
             buffer.name, data, origin + offset, None if buffer.memory == "input" else tracked
         )
 
-    def allocate(self, buffer: Buffer, line: Line | None) -> None:
+    def allocate(self, buffer: Buffer) -> None:
         size = max(self.size(buffer.size or 0), 0)
         shape, strides = ([self.size(n) for n in part] for part in buffer.layout or ((size,), (1,)))
         # Vector code reads whole registers from a padded buffer, and discards the lanes that nothing wrote.
         tracked = self.tracker.track(
-            buffer.name, shape, scratch=not buffer.padded, line=line, strides=strides, span=(size, 0)
+            buffer.name, shape, scratch=not buffer.padded, line=buffer.line, strides=strides, span=(size, 0)
         )
         self.memories[buffer] = Memory(buffer.name, poison(size, buffer.dtype), 0, tracked)
 
     def summary(self, statement: Statement) -> tuple[bool, str, Line | None]:
-        """Whether it is free of asynchronous statements and grids, what it writes last, and where."""
+        """Whether it is free of asynchronous statements, what it writes last, and where."""
         if (found := self._summaries.get(id(statement))) is None:
             inner = list(walk((statement,)))
             plain = not any(isinstance(s, Issue | Commit | Wait) for s in inner)
             own = {buffer for s in inner if isinstance(s, Allocate) for buffer in s.buffers}
-            writes = [(buffer.name, s.line) for s in inner for buffer in written(s) if buffer not in own]
+            writes = [
+                (_shown_name(buffer, s.line), s.line)
+                for s in inner
+                for buffer in written(s)
+                if buffer not in own and not _is_bookkeeping(buffer)
+            ]
             name, line = writes[-1] if writes else ("", None)
             found = self._summaries[id(statement)] = plain, name, line or statement.line
         return found
@@ -140,7 +156,7 @@ class _Machine:
                     self.line = statement.line
             case Allocate(buffers, body):
                 for buffer in buffers:
-                    self.allocate(buffer, statement.line)
+                    self.allocate(buffer)
                 self.block(body, announce)
             case Staged(body=body):
                 self.block(body, announce)

@@ -6,7 +6,7 @@ An operation counts as unfinished until a wait covers it, which is as late as it
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from plait.base.source import Line
@@ -60,7 +60,11 @@ class Queues:
         self._known: defaultdict[Thread, _Clock] = defaultdict(dict)
 
     def run(self, name: str, line: Line | None) -> None:
-        self._record(Event("run", name=name, line=line, program=self.program))
+        """Statements of one line that follow each other are one event, named for the last."""
+        event = Event("run", name=name, line=line, program=self.program)
+        if self.events and line and replace(self.events[-1], name=name) == event:
+            self.events.pop()
+        self._record(event)
 
     def issue(self, queue: int, name: str, line: Line | None) -> int:
         q = self._queues[queue]

@@ -103,4 +103,5 @@ def place(launches: Sequence[Sequence[Event]]) -> Spans:
             spans.steps.append(Step(event, spans.end, end, tuple(covers)))
             spans.end = end
         land([group for groups in flying.values() for group in groups], spans.end)
+    spans.parts *= len(spans.parts) > 1
     return spans

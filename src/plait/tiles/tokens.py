@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from plait.base.errors import TraceError
-from plait.base.sizes import Size, bounds
-from plait.base.source import Line
-from plait.graph.ir import Constant, Node, SizeValue
+from plait.base.sizes import bounds
+from plait.graph.ir import Constant, Node
 from plait.tiles.ir import (
     Commit,
     Cond,
@@ -19,6 +18,7 @@ from plait.tiles.ir import (
     Values,
     Wait,
     While,
+    as_size,
     flatten,
     walk,
 )
@@ -36,15 +36,8 @@ class _Age(NamedTuple):
 
 
 _NO_TOKEN = _Age(frozenset([None]), 0, "")
+_NO_GROUP = _Age(frozenset(), 1 << 62, "")  # a constant, which may start a carried token
 _State: TypeAlias = dict[Node, _Age]
-
-
-def not_a_token(line: Line | None) -> TraceError:
-    return TraceError(
-        "this value is not always a token",
-        line,
-        "Pass what `async_commit` returned, unchanged. To start a carried token, commit an empty group.",
-    )
 
 
 def count_tokens(kernel: TileKernel) -> TileKernel:
@@ -56,6 +49,8 @@ def count_tokens(kernel: TileKernel) -> TileKernel:
 
 
 def _either(a: _Age, b: _Age) -> _Age:
+    if _NO_GROUP in (a, b):
+        return b if a == _NO_GROUP else a
     return _Age(a.queues | b.queues, min(a.newer, b.newer), a.group if a.group == b.group else "")
 
 
@@ -66,15 +61,12 @@ def _join(a: _State, b: _State) -> _State:
 def _renamed(state: _State, new: Values, old: Values) -> _State:
     """The state in which the values `new` are what `old` were."""
     moved = {to: state[value] for to, value in zip(new, old, strict=True) if value in state}
+    moved |= {to: _NO_GROUP for to, value in zip(new, old, strict=True) if isinstance(value.op, Constant)}
     return {value: age for value, age in state.items() if value not in new} | moved
 
 
 def _trip_bounds(trips: Node) -> tuple[float, float]:
-    size: Size
-    match trips.op:
-        case Constant(size) | SizeValue(size):
-            return bounds(size)
-    return 0, float("inf")
+    return (0, float("inf")) if (size := as_size(trips)) is None else bounds(size)
 
 
 class _Flow:
@@ -133,9 +125,11 @@ class _Flow:
     def counted(self, step: Step) -> Step:
         match step:
             case Wait(token=Node()):
-                (queue, *others), newer, group = self.waits[step]
+                queues, newer, group = self.waits[step]
+                queue, *others = queues or {None}
                 if queue is None or None in others:
-                    raise not_a_token(step.line)
+                    remedy = "Pass what `async_commit` returned, unchanged. A carried token may start as 0."
+                    raise TraceError("this value is not always a token", step.line, remedy)
                 if others:
                     listed = " or ".join(sorted(map(str, (queue, *others))))
                     raise TraceError(

@@ -11,7 +11,7 @@ import numpy as np
 from plait.base.dtypes import BOOL
 from plait.base.sizes import Size, symbols
 from plait.loops.evaluate import Names, size_function
-from plait.loops.expr import Buffer, Call, Const, Expr, Holds, Index, Load, Prim, Var, subexpressions
+from plait.loops.expr import Buffer, Call, Const, Expr, Holds, Index, Load, Prim, Shuffle, Var, subexpressions
 from plait.loops.ir import Bind, Copy, Let, Statement, Store, Window
 from plait.loops.primitives import function_of
 from plait.pipeline.verifier.outline import Name, Outline
@@ -131,13 +131,15 @@ class Scalars:
         match expr:
             case Var():
                 return self._variables.get(expr) if expr in self._variables else Unknown(False)
-            case _ if expr.lanes > 1:
-                pass
             case Const(value=value):
                 return expr.dtype.type(value)
+            case Load(buffer=buffer) if unknowns:
+                return Unknown(self._contents(buffer).rest.free)
+            case _ if expr.lanes > 1 or isinstance(expr, Shuffle):
+                return Unknown(free)
             case Index(base=base) | Holds(base=base) if (number := self.size(base)) is not None:
                 return np.int64(number) if isinstance(expr, Index) else np.bool_(number >= 0)
-            case Load(buffer=buffer) if not unknowns:
+            case Load(buffer=buffer):
                 return self._get(buffer, int(args[0])) if all(args[1:]) else expr.dtype.type(0)
             case Call(function=function) if not unknowns:
                 params, result = function.definition
