@@ -94,7 +94,7 @@ def _rehearse(
     """
     arguments, grid, _ = generalised(definition, binding)
     with (tracer := Recorder(grid)):
-        stage = _Rehearsal(tracer, mirror.History(), specs=False, real_numbers=True)
+        stage = _Rehearsal(tracer, mirror.History(), specs=False, real_numbers=True, overload=None)
         try:
             constants = {name: stage.fixed(value) for name, value in binding.constants.items()}
             _check_stages(

@@ -100,7 +100,7 @@ def _trips(tracer: KernelTracer, start: Any, stop: Any, step: Any) -> Size | Nod
     if sign and low is not None and high is not None:
         trips = cdiv(stop - start, step) if sign > 0 else cdiv(start - stop, -step)
         if (size := size_of(trips)) is not None:
-            return min(size, TRIP_LIMIT) if isinstance(size, int) else size
+            return max(0, min(size, TRIP_LIMIT)) if isinstance(size, int) else size
     start, stop, step = (as_vector(tracer, each, "a bound") for each in (start, stop, step))
     if not sign:
         tracer.require(node_of(step == 0), *_ZERO_STEP)
