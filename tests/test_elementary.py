@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import mpmath
 import numpy as np
 import pytest
 from loop_runner import compile_elementwise
@@ -225,3 +226,12 @@ def test_equal_requests_give_one_function():
 def test_the_coefficients_are_what_the_script_writes():
     script = runpy.run_path(str(ROOT / "tools/fit_coefficients.py"))
     assert script["source"]() == script["OUTPUT"].read_text()
+
+
+@each_dtype
+def test_a_softmax_weight_is_a_scaled_exp_that_keeps_its_digits_where_exp_is_denormal(dtype):
+    info = np.finfo(dtype)
+    x = np.linspace(np.log(info.smallest_subnormal), 0, 2001).astype(dtype)
+    expected = [float(mpmath.ldexp(mpmath.exp(float(each)), info.nmant + 1)) for each in x]
+    np.testing.assert_allclose(run("weight", dtype, x), expected, 2 * info.eps)
+    assert_same(run("weight", dtype, [x[0] - 2, info.min, -np.inf, np.nan]), [0, 0, 0, np.nan])

@@ -143,7 +143,7 @@ def test_signed_compares_with_unsigned(dtypes, lanes):
 def test_every_row_is_named_after_its_ufunc_and_has_a_loop_that_is_tested():
     assert all(op.ufunc is None or op.ufunc is getattr(np, name) for name, op in OPS.items())
     tested = {name for dtype in SHORT_NAMES for arity in (1, 2) for name, _ in loops((dtype,) * arity)}
-    assert OPS.keys() - tested == {"where", "clip", "erf"}
+    assert OPS.keys() - tested == {"where", "clip", "erf", "weight"}
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)

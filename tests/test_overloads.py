@@ -15,7 +15,7 @@ import pytest
 import scipy.special
 import torch
 from kernel_helpers import gemm
-from streaming import A, held, like_first, other, same, softmax, stream, value  # noqa: F401
+from streaming import PATIENCE, A, held, like_first, other, same, softmax, stream, value  # noqa: F401
 
 import plait
 import plait.lang as pl
@@ -45,7 +45,7 @@ def agrees(stream, function, *arrays):
     return {event.thread for event in profile.events if event.kind == "kernel"}
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name != "weight"])
 def test_every_row_of_the_op_table(stream, name):
     ufunc = OPS[name].ufunc
     function, count = WITHOUT_UFUNC[name] if ufunc is None else (ufunc, ufunc.nin)
@@ -119,6 +119,23 @@ def test_tracing_happens_in_the_caller_and_compiling_on_the_device_thread(stream
         assert (y.shape, threads) == ((11,), [])
     same(value(y), (A * 0.7310 + 3).max(axis=0)[:11])
     assert threads and threading.current_thread() not in threads
+
+
+def test_a_caller_does_not_wait_while_the_device_thread_compiles_the_same_function(stream, monkeypatch):
+    entered, gate, compile_object = threading.Event(), threading.Event(), jit.compile_object
+
+    def slow(*args, **kwargs):
+        entered.set()
+        assert gate.wait(PATIENCE)
+        return compile_object(*args, **kwargs)
+
+    monkeypatch.setattr(jit, "compile_object", slow)
+    function, x = plait.fuse(lambda x: np.cbrt(x) * 0.1357), stream.put(A)
+    first = plait.launch_op(function, x, out=x)
+    assert entered.wait(PATIENCE)
+    second = function(x)
+    gate.set()
+    same(value(first), value(second))
 
 
 Pair = collections.namedtuple("Pair", "a b")

@@ -31,7 +31,7 @@ from plait.auto.windows import (
 from plait.base.dag import postorder
 from plait.base.sizes import Shape, Size, Symbol, applications, dense_strides, dot
 from plait.graph.indexing import Element, operands, viewed
-from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, Output, Reshape, Transpose, View
+from plait.graph.ir import Cast, Constant, Contract, Graph, Input, Map, Node, Output, Reshape, Transpose, View
 
 _SIDE_COST = 8  # the most for an operand of an epilogue that is computed within it
 _MOST_ARRAYS = 12  # that an epilogue reads and writes
@@ -124,7 +124,7 @@ def fuse_attention(
                 args = [read(factor, _PROLOGUE_COST // 2, j, d) for factor in factors]
             else:
                 args = [score(arg) for arg in operands(node.op, node.args, core)]
-            found[core] = None if None in args else Computed(node, tuple(filter(None, args)))
+            found[core] = None if None in args else _cheaper(Computed(node, tuple(filter(None, args))))
         return found[core]
 
     scores, values = score(weighted.scores), read(weighted.values, _PROLOGUE_COST // 2, j)
@@ -147,6 +147,16 @@ def fuse_attention(
     ordered = (*[axis for axis in axes if axis not in (m, n)], m, n)
     sums = {logits: (d, Contract(), (q, k)), product: (j, Contract(weighted.softmax), (scores, values))}
     return _fusion(stores, ordered, sums)
+
+
+def _cheaper(value: Computed) -> Computed:
+    """Multiplying by the reciprocal of a small power of two gives the bits of dividing by it."""
+    divisor = value.args[-1].node
+    number = divisor.op.value(divisor.dtype) if isinstance(divisor.op, Constant) else None
+    if value.node.op != Map("divide") or number not in (2, 4, 8, 16, 32):
+        return value
+    inverse = Computed(replace(divisor, op=Constant.of(1 / number, divisor.dtype)), ())
+    return Computed(replace(value.node, op=Map("multiply")), (value.args[0], inverse))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from plait.elementary.floats import (
     at_least,
     at_most,
     constants,
+    exponent_from,
     format_of,
     nearest,
     ordered_sum,
@@ -47,6 +48,20 @@ def exp(x: Expr) -> Expr:
     n, head, _ = reduce(saturate(x))
     r = fma(n, -constants("ln2", x)[1], head)
     return scale(polynomial(r, (1, 1, *constants("exp", x))), n)
+
+
+def weight(x: Expr) -> Expr:
+    """exp(x) 2**p for x <= 0, where p is the precision: a softmax's weight, before it is normalised.
+
+    That factor lifts every denormal exp(x) into the normal range, so it takes a third fewer instructions.
+    """
+    form = format_of(x)
+    offset = form.bias + form.fraction_bits + 1
+    x = at_least(x, -offset * LN2)  # where the exponent field, and so the result, is 0
+    n, shifted = nearest(x, 1 / LN2, offset)
+    high, low = constants("ln2", x)
+    r = fma(n, -low, fma(n, -high, x))
+    return polynomial(r, (1, 1, *constants("exp", x))) * exponent_from(shifted)
 
 
 def exp2(x: Expr) -> Expr:

@@ -120,6 +120,7 @@ OPS: dict[str, Op] = {
         # Elementary functions
         *[_row(getattr(np, name), _elementary(name), cost) for name, cost in _ELEMENTARY_COSTS.items()],
         Op("erf", None, _elementary("erf"), 28),
+        Op("weight", None, _elementary("weight"), 12),  # only attention's kernel has it
     )
 }
 

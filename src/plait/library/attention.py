@@ -17,7 +17,9 @@ from plait.auto.anchors import guess
 from plait.base.dtypes import F32, F64, DType
 from plait.base.sizes import Shape, Size, cdiv, exact_quotient, product
 from plait.cpu.target import Target
-from plait.lang.vector import size_vector
+from plait.graph.ir import Map, Node
+from plait.lang.recording import replay
+from plait.lang.vector import node_of, size_vector
 from plait.library.batches import Index, Tile, unravel
 
 _WIDEST = 256  # features or columns in a tile: more are taken in turns
@@ -68,7 +70,8 @@ def blocking(shape: AttentionShape, target: Target) -> Blocks:
     rows = 8 * lanes if queries > 4 * lanes and heads * queries >= _ENOUGH_PROGRAMS * 4 * lanes else 2 * lanes
     features, columns = (_covering(size) for size in (shape.features, shape.columns))
     turns = not isinstance(shape.features, int) or shape.features > features
-    return Blocks(rows, 96 if guess(shape.keys) > 32 else 32, features, columns, turns)
+    keys = guess(shape.keys)  # 54 are whole register tiles, and few enough for the first-level cache
+    return Blocks(rows, 54 if keys > 256 else 64 if keys > 32 else 32, features, columns, turns)
 
 
 def _covering(size: Size) -> int:
@@ -105,14 +108,20 @@ def attention(shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
     hooks.finish(program.batch, program.query, program.column, result.T)
 
 
+def _weights(x: pl.Vector) -> pl.Vector:
+    """`exp(x)` for `x <= 0`, times a constant."""
+    return replay(Node(Map("weight"), (node_of(x),), x.shape, x.dtype), x)
+
+
 class _Program:
     def __init__(self, shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
         self.shape, self.blocks, self.hooks = shape, blocks, hooks
         self.batch = unravel(pl.program_id(0), shape.batch)
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
-        self.q = None if blocks.turns else self.load_q(0)
+        # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
+        self.q: Any = None if blocks.turns else +self.load_q(0)
         self.skips = hooks.skips and self.q is not None
-        if hooks.skips and self.q is not None:
+        if self.skips:
             self.reach = np.abs(self.q).max().astype(F64) * (1.01 * blocks.features)
 
     def inside(self) -> Any:
@@ -161,9 +170,10 @@ class _Program:
             def update() -> tuple[Any, ...]:
                 tile = scores(self.logits(key))
                 higher = np.maximum(top, tile.max(0, keepdims=True)) if self.hooks.shifted else top
-                weights, decay = np.exp(tile - higher) * gain, np.exp(top - higher)
-                summed = pl.dot(self.load_v(key), weights.astype(shape.wide), acc * decay.astype(shape.wide))
-                return higher, total * decay + weights.sum(0, keepdims=True), summed
+                weights = (_weights(tile - higher) if self.hooks.shifted else np.exp(tile)) * gain
+                decay = np.exp(top - higher)
+                more, kept = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
+                return higher, more, pl.dot(self.load_v(key), weights.astype(shape.wide), kept)
 
             def skip() -> tuple[Any, ...]:  # a weight of 0 still makes NaN of a value that is not finite
                 return top, total, acc + (self.load_v(key).astype(shape.wide) * 0).sum(1, keepdims=True)
