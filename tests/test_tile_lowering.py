@@ -16,7 +16,7 @@ from plait.loops.ir import Copy, Dot, For, If, Store, expressions, walk
 from plait.loops.printer import format_kernel
 from plait.tiles.lower import lower_tiles
 
-M, N = Symbol("m").size, Symbol("n").size
+M, N = (Symbol(name, 0, 1 << 40).size for name in "mn")
 
 
 def lowered(function, *shapes, grid=()):
@@ -138,3 +138,33 @@ def test_a_loaded_tile_keeps_its_value_when_the_array_changes():
     x, y = randoms(128), randoms(128, seed=1)
     expected = np.concatenate([x[:1], x[:64] * 2, y[1:64] + 1])
     assert_same(shift(x, y), expected)
+
+
+def test_a_mask_of_indices_is_computed_only_where_it_matters():
+    def clipped(x, y):
+        i = pl.program_id(0) * 64
+        mask = (i + pl.arange(64) < x.shape[0] - 5) & (2 * pl.arange(64) + i >= 3)
+        pl.store(y, (i,), pl.load(x, (i,), (64,), mask=mask) + 1, mask=mask)
+
+    body = lowered(clipped, (N,), (N,), grid=(pl.cdiv(N, 64),)).body
+    rare = [id(inner) for test in of_kind(body, If) for inner in walk(test.otherwise)]
+    usual = [s for s in of_kind(body, Copy | Store) if id(s) not in rare]
+    assert usual and all(isinstance(s, Store) and s.buffer.dtype == "float32" for s in usual)
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize("block", [4, 32])
+@pytest.mark.parametrize("compare", [np.less, np.less_equal, np.greater, np.greater_equal])
+def test_masks_of_indices_at_every_place_in_a_tile(block, compare):
+    @plait.kernel("(n),(m)->(n),(n)", grid=lambda n: (pl.cdiv(n, block),))
+    def masked(x, limit, loaded, stored):
+        i = pl.program_id(0) * block
+        mask = compare(limit.shape[0] - pl.arange(block), i)
+        pl.store(loaded, (i,), pl.load(x, (i,), (block,), fill=-1, mask=mask))
+        pl.store(stored, (i,), pl.load(x, (i,), (block,)) * 2, mask=mask)
+
+    x = randoms(100)
+    for limit in (0, 30, 31, 32, 33, 63, 64):
+        loaded, stored = masked(x, np.empty(limit))
+        assert_same(loaded, np.where(compare(limit, np.arange(100)), x, -1))
+        assert_same(stored, np.where(compare(limit, np.arange(100)), x * 2, 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -59,10 +60,14 @@ def _moved(point: Shape, steps: dict[int, int]) -> Shape:
 def _transposing(copy: Copy, along: int, across: int, lanes: int, depth: int) -> Block:
     """Each part of a register is loaded from a row of its own, so no shuffle need cross between the parts."""
     source, dest = copy.source, copy.target
-    steps = [{along: lanes, across: depth}.get(axis, 1) for axis in range(len(dest.shape))]
+    side = math.gcd(dest.shape[across], lanes)
+    steps = [{along: lanes, across: side}.get(axis, 1) for axis in range(len(dest.shape))]
 
     def square(counts: Shape) -> Block:
         corner = tuple(count * step for count, step in zip(counts, steps, strict=True))
+        return tuple(store for k in range(0, side, depth) for store in strip(_moved(corner, {across: k})))
+
+    def strip(corner: Shape) -> Block:
         vectors = []
         for first in range(depth):
             rows = [source.at(_moved(corner, {along: row})) for row in range(first, lanes, depth)]
@@ -173,5 +178,7 @@ class _Run:
         if isinstance(self.whole, Const) and self.whole.value:
             return plain
         fill = const(0, self.buffer.dtype) if fill is None else fill
-        masked = fold(select(self.within, fold(load(self.buffer, self.index, self.within)), fill))
+        repeats = self.index.lanes == 1  # then all lanes share the element that the touched one has
+        some = plain if repeats else fold(load(self.buffer, self.index, self.within))
+        masked = fold(select(self.within, some, fill))
         return fold(select(self.whole, plain, fold(select(self.touched, masked, fill, lazy=True)), lazy=True))

@@ -88,6 +88,10 @@ class Window:
         """Where one of its elements is."""
         return self.offset + dot(point, self.strides)
 
+    def as_array(self) -> Array:
+        """Its memory, as if it had no edges."""
+        return Array(self.array.buffer, self.shape, self.strides, self.offset)
+
     def transposed(self, order: tuple[int, ...]) -> Window:
         lead, old = len(self.starts) - len(self.shape), self.array
         axes = [*range(lead), *[lead + axis for axis in order]]

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
 
 from plait.base.dtypes import BOOL
-from plait.base.sizes import Size, minimum
+from plait.base.sizes import minimum
 from plait.cpu.target import Target
-from plait.graph.ir import Constant, Node
+from plait.graph.ir import Node
 from plait.loops import ir as loops
 from plait.loops.expr import Buffer, const, index, load
-from plait.loops.ir import Array, Block, Copy, Kind, Window
-from plait.loops.nests import redirect, when
+from plait.loops.ir import Array, Block, Kind
 from plait.loops.substitute import live
-from plait.tiles import elements, ir
+from plait.tiles import ir
+from plait.tiles.accesses import Accesses
 from plait.tiles.demand import used_extents
-from plait.tiles.frame import Context, Frame
-from plait.tiles.values import Facts, is_staged, is_zero
+from plait.tiles.frame import Context
+from plait.tiles.values import Facts, is_staged
 
 _GRID: tuple[Kind, ...] = ("block.x", "block.y", "block.z")
-_SHORTEST_ROW = 64  # bytes. Tiles with shorter rows are faster packed, or in registers
 
 
 def lower_tiles(kernel: ir.TileKernel, target: Target, *, in_place: bool) -> loops.Kernel:
@@ -37,11 +35,10 @@ def lower_tiles(kernel: ir.TileKernel, target: Target, *, in_place: bool) -> loo
     return loops.Kernel(tuple(array.buffer for array in kernel.arrays), kernel.sizes, body, kernel.grid)
 
 
-class _Lowering(Frame):
+class _Lowering(Accesses):
     def __init__(self, context: Context, region: ir.Region, in_place: bool, issued: bool = False) -> None:
-        super().__init__(context, region, in_place)
-        self.region, self.issued = region, issued
-        self.done: set[ir.Step] = set()  # stores that an earlier step has carried out
+        super().__init__(context, region, in_place, issued)
+        self.region = region
 
     def inner(self, region: ir.Region, in_place: bool = True) -> _Lowering:
         return _Lowering(self.context, region, self.in_place and in_place, self.issued)
@@ -80,14 +77,10 @@ class _Lowering(Frame):
                 self.load(step)
             case ir.Store():
                 self.store(step)
-            case ir.Gather(result, array, indices, fill, line):
-                lanes = self.context.target.vector_bytes // 4
-                where, filler = [self.window(i) for i in indices], self.scalar(fill)
-                target = self.hold(result, self.fresh(result))
-                self.add(elements.gather(target, array, where, filler, lanes, line), step)
-            case ir.Scatter(array, indices, value, add, line):
-                where = [self.window(i) for i in indices]
-                self.add(elements.scatter(array, where, self.window(value), add, line), step)
+            case ir.Gather():
+                self.gather(step)
+            case ir.Scatter():
+                self.scatter(step)
             case ir.Dot():
                 self.dot(step)
             case ir.Alloc(array):
@@ -109,106 +102,6 @@ class _Lowering(Frame):
                 self.statements.append(loops.Wait(queue, in_flight, engine, needs, line))
             case _:
                 raise AssertionError("a stage is not directly in a loop")
-
-    def add(self, block: Block, step: ir.Gather | ir.Scatter | ir.Store) -> None:
-        self.statements.append(loops.Allocate((), block, step.line))
-
-    # Memory
-
-    def tile(self, array: Array, starts: Sequence[Node], like: Node) -> Window:
-        shape = Array.packed(array.buffer, like.shape).whole.shape
-        return Window(array, tuple(self.size(start) for start in starts), shape)
-
-    def mask(self, step: ir.Load | ir.Store) -> Window | None:
-        return None if step.mask is None else self.window(step.mask)
-
-    def has_long_rows(self, array: Array, value: Node) -> bool:
-        length = value.shape[-1] if value.shape else 0
-        long = isinstance(length, int) and length * value.dtype.itemsize >= _SHORTEST_ROW
-        return self.in_place and long and array.strides[-1] == 1
-
-    def load(self, step: ir.Load) -> None:
-        result, array, facts = step.result, step.array, self.facts
-        mask = self.mask(step)
-        later = mask is None and self.is_stable(array.buffer)  # the array will still hold the value
-        if later and isinstance(step.fill.op, Constant):
-            affine = self.in_place or all(ir.as_size(start) is not None for start in step.starts)
-            copied = (self.in_place or self.issued) and affine and facts.only_stored(result, array)
-            if copied or (self.in_place and is_zero(step.fill) and facts.only_multiplied(result)):
-                self.windows[result] = self.tile(array, step.starts, result)
-                self.context.fills[result] = self.scalar(step.fill)
-                return
-        with self.one_statement(step.line):
-            source, fill = self.tile(array, step.starts, result), self.scalar(step.fill)
-            if not (later and self.has_long_rows(array, result)):
-                target = self.hold(result, self.fresh(result))
-                self.statements.append(Copy(source, target, fill, mask, step.line))
-            elif margins := source.margins:
-                spare = self.fresh(result)
-                self.statements += when(
-                    margins, tuple, lambda: (Copy(source, spare.whole, fill, None, step.line),)
-                )
-                choice, place = redirect(source, margins, spare, step.line)
-                self.statements += choice
-                self.windows[result] = place.whole
-            else:
-                self.windows[result] = Array(array.buffer, result.shape, source.strides, source.offset).whole
-
-    def store(self, step: ir.Store) -> None:
-        value, mask = self.window(step.value), self.mask(step)
-        with self.one_statement(step.line):
-            target = self.tile(step.array, step.starts, step.value)
-            if step.add:
-                self.add(elements.add_tile(target, value, mask, step.line), step)
-            else:
-                self.statements.append(
-                    Copy(value, target, self.context.fills.get(step.value), mask, step.line)
-                )
-
-    def store_in_place(self, step: ir.Store) -> bool:
-        """Lets the fusion write an interior tile itself, if it can."""
-        value = step.value
-        if step.mask or step.add or not self.has_long_rows(step.array, value):
-            return False
-        self.need(step.starts)
-        if value not in self.pending or self.last_read[value] > self.position:
-            return False
-        target = self.tile(step.array, step.starts, value)
-        if margins := target.margins:
-            spare = self.fresh(value)
-            choice, place = redirect(target, margins, spare, step.line)
-            self.statements += choice
-            self.flush((value, place))
-            self.statements += when(margins, tuple, lambda: (Copy(spare.whole, target, line=step.line),))
-        else:
-            self.flush((value, Array(step.array.buffer, value.shape, target.strides, target.offset)))
-        return True
-
-    def dot(self, step: ir.Dot) -> None:
-        result, factors = step.result, (step.a, step.b)
-        acc = None if step.acc is None or is_zero(step.acc) else step.acc
-        if acc is not None:
-            c = self.hold(result, self.take(acc, factors, result, step.line))
-        else:
-            c = self.stored_at_once(result) or self.hold(result, self.room(result, factors))
-        a, b = map(self.window, factors)
-        used: Sequence[Size] = self.context.needs.get(result, result.shape)
-        rows, columns = (None if n == full else n for n, full in zip(used, result.shape, strict=True))
-        self.statements.append(loops.Dot(a, b, c, acc is not None, rows, columns, step.line))
-
-    def stored_at_once(self, result: Node) -> Window | None:
-        """Where the next effect stores a product, if that is its only use and it can be computed there."""
-        later = islice(self.steps, self.position + 1, None)
-        store = next((step for step in later if not isinstance(step, Node)), None)
-        if not isinstance(store, ir.Store) or self.facts.users[result] != [store] or store.mask or store.add:
-            return None
-        if not self.has_long_rows(store.array, result) or None in map(ir.as_size, store.starts):
-            return None
-        target = self.tile(store.array, store.starts, result)
-        if target.margins_of(self.context.needs[result]):
-            return None
-        self.done.add(store)
-        return target
 
     # Regions
 

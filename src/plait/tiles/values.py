@@ -9,6 +9,7 @@ from plait.graph.ir import Broadcast, Constant, Node, Reshape, SizeValue, Slice,
 from plait.loops.ir import Array, Window
 from plait.tiles import ir
 from plait.tiles.ir import Region, Step, Values
+from plait.tiles.ranges import Ranges
 
 
 class Facts:
@@ -29,14 +30,19 @@ class Facts:
                     self.users[value].append(step)
 
         self.free: dict[Node, Values] = {}
+        self.ranges = Ranges()
         unstaged: set[Node] = set()
         for step in steps:
             if isinstance(step, ir.Loop) and is_staged(step.body):
                 unstaged |= _invariant_to_stages(step.body)
             elif isinstance(step, ir.Arange):
+                self.ranges.note(step)
                 self.free[step.result] = ()
             elif isinstance(step, Node) and (
-                isinstance(step.op, Constant | SizeValue) or is_view(step) or step in unstaged
+                self.ranges.note(step)
+                or isinstance(step.op, Constant | SizeValue)
+                or is_view(step)
+                or step in unstaged
             ):
                 self.free[step] = self.sources(*step.args)
 

@@ -81,7 +81,7 @@ class Product:
         if window.array.buffer.dtype != dtype or (window.strides[1] != 1 and window.shape[1] > 1):
             return self.copied(name, window, dtype, 1, body)
         if not (margins := window.margins_of(needed)):
-            return body(Array(window.array.buffer, window.shape, window.strides, window.offset))
+            return body(window.as_array())
         spare = self._spare(name, window, dtype, 1)
         choice, array = redirect(window, margins, spare, self.dot.line)
         fill = when(margins, tuple, lambda: self.copy(window, spare.whole))
