@@ -71,6 +71,19 @@ def test_the_function_sees_only_read_only_tensors_and_may_return_any_array(strea
     assert [float(value(number)) for number in more["numbers"]] == [2, 3]
 
 
+def test_other_arguments_arrive_as_they_are(stream):
+    log, size, loop = [], torch.Size([2]), []
+    loop += [loop, loop]
+    extreme = torch.tensor(A).max(0)
+
+    def function(x, log, size, loop, extreme):
+        log += [size, loop, type(extreme), type(extreme.values)]
+
+    plait.op(function, out=())(stream.put(A), log, size, loop, extreme)
+    stream.synchronize()
+    assert log[0] is size and log[1] is loop and log[2:] == [type(extreme), plait.Tensor]
+
+
 def test_mistakes_in_a_launch_raise_at_the_call(stream):
     x = stream.put(A)
     with pytest.raises(plait.LaunchError, match="no stream"):
@@ -305,6 +318,7 @@ def test_launching_or_waiting_from_a_device_thread(stream, other):
         lambda: plait.fuse(lambda t: t + hidden)(A),
         lambda: plait.launch_op(print, out=(), stream=other),
         lambda: hidden.result(),
+        lambda: hidden,
         lambda: pending[0].result(),
         lambda: next(pending[0].__await__()),
         lambda: other.put(A),
@@ -317,7 +331,7 @@ def test_launching_or_waiting_from_a_device_thread(stream, other):
         results = [plait.launch_op(attempt, out=A, stream=stream) for attempt in attempts]
         pending.append(hidden + 1)
     for y in results:
-        with pytest.raises(plait.LaunchError, match=r"test_streams\.py|dispatch|device thread"):
+        with pytest.raises(plait.LaunchError, match="TensorAsync"):
             y.result(PATIENCE)
     assert not stream.closed and other.launches == 0
 
@@ -368,6 +382,14 @@ def test_ctrl_c_while_waiting(wait):
         key.join()
     assert (value(y), small.launches) == (1, 2)
     small.close()
+
+
+def test_a_cancellation_passes_through_with_and_leaves_the_exception():
+    with pytest.raises(asyncio.CancelledError), plait.Stream() as opened:
+        fail(opened.put(A))
+        raise asyncio.CancelledError
+    with pytest.raises(KeyError):
+        opened.close()
 
 
 def test_await(stream):
@@ -484,6 +506,21 @@ def test_a_stream_that_nobody_holds_finishes_its_work_and_reports_what_failed(ca
     thread.join(PATIENCE)
     assert done == [1] and not thread.is_alive()
     assert "never raised" in (text := capsys.readouterr().err) and "lost key" in text
+
+
+def test_a_long_launch_begins_at_once_though_its_caller_keeps_the_gil(stream, monkeypatch):
+    monkeypatch.setattr("plait.streams.worker._HANDOVER_SECONDS", PATIENCE)
+    begun = []
+    slow = plait.op(lambda x: begun.append(1) or time.sleep(0.01), out=())
+    x, interval = stream.put(A), sys.getswitchinterval()
+    slow(x)
+    stream.synchronize()
+    sys.setswitchinterval(1000)
+    try:
+        slow(x)
+        assert begun == [1, 1]
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_kernels_run_without_the_gil(stream):

@@ -186,8 +186,11 @@ def test_scalars_and_text():
     assert 2 in t and 3 not in t
     assert repr(t) == "tensor([0, 1, 2], shape=(3,), dtype=int64, device='cpu')"
     assert (t == None) is False  # noqa: E711
+    assert round(t.mean() / 3, 2) == 0.33
     with pytest.raises(TypeError):
         t + "a"
+    with pytest.raises(TypeError, match="requires grad"):
+        t + torch.ones(3, requires_grad=True)
 
 
 def test_writes_reach_the_shared_memory():

@@ -84,7 +84,7 @@ class Fused(Inlined, Overloaded[P, R]):
         self._warned: set[Line | str] = set()
         self._variants: dict[tuple[bool, str | None], Fused[P, R]] = {}
         # By process: a child of fork may inherit a lock whose holder is gone.
-        self._locks: dict[int, threading.RLock] = {}
+        self._locks: dict[tuple[int, bool], threading.RLock] = {}
         self._go_to(lambda *args, **kwargs: self._dispatch(args, kwargs))
 
     def on(self, target: str) -> Fused[P, R]:
@@ -154,8 +154,9 @@ class Fused(Inlined, Overloaded[P, R]):
         except ValueError:  # a builtin without a signature
             return {"args": args, **kwargs}
 
-    def _lock(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    def _lock(self, launching: bool = False) -> threading.RLock:
+        """Launches have their own, so that a caller never waits while a device thread compiles."""
+        return self._locks.setdefault((os.getpid(), launching), threading.RLock())
 
     def _build(self, args: Any, kwargs: Any, history: History, ahead: bool = False) -> Entry | Failure:
         target, name = self._chosen_target(), name_of(self if hasattr(self, "__name__") else self.__wrapped__)
@@ -189,7 +190,7 @@ class Fused(Inlined, Overloaded[P, R]):
                 if (result := entry.probe(*args, **kwargs)) is not MISSING:
                     self._go_to(entry.enter)
                     return result
-            with self._lock():
+            with self._lock(launching):
                 if self._entries.get(key, ()) is not tried:
                     continue  # another thread has made an entry meanwhile
                 if self._pause and not launching:
@@ -251,7 +252,7 @@ class Fused(Inlined, Overloaded[P, R]):
     def _add(self, key: Hashable, entry: Entry) -> None:
         self._entries[key] = (entry, *self._entries.get(key, ())[: _MOST_PER_KEY - 1])
         while sum(map(len, self._entries.values())) > _MOST_ENTRIES:
-            del self._entries[next(old for old in self._entries if old != key)]
+            self._entries.pop(next(old for old in list(self._entries) if old != key), None)
 
 
 class Method(functools.partial[Any], Inlined):  # a fused function that is bound to an object

@@ -23,10 +23,10 @@ from plait.streams.promise import TensorAsync
 from plait.streams.results import settled
 from plait.streams.stream import submit
 from plait.trace import Number, Traced
-from plait.trace.dispatch import NO_MUTATION
+from plait.trace.dispatch import NO_MUTATION, OUTSIDE
 from plait.trace.layout import named_order
 
-_USE_AN_OP = "A launch needs its results' shapes from a trace, or from `out` in @plait.op."
+_USE_AN_OP = "a plait.op, which is never traced: its `out` gives the shapes that a launch needs."
 
 
 class MutationError(LaunchError, TraceError):
@@ -35,9 +35,10 @@ class MutationError(LaunchError, TraceError):
 
 def refusal(error: TraceError) -> TraceError:
     """Why a function cannot be launched, from why it cannot be traced."""
-    if error.remedy == NO_MUTATION or error.remedy == READ_ONLY:
+    if error.remedy == NO_MUTATION:
         return MutationError(error.problem, error.line, READ_ONLY)
-    return TraceError(error.problem, error.line, f"{error.remedy or ''} {_USE_AN_OP}".lstrip())
+    start = "Do that in" if error.remedy in (None, OUTSIDE) else f"{error.remedy}\nOr write"
+    return TraceError(error.problem, error.line, f"{start} {_USE_AN_OP}")
 
 
 def body(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -49,6 +50,6 @@ def name_kernel(loaded: Any, name: str) -> None:
 
 
 def name_of(function: Any) -> str:
-    while not hasattr(function, "__name__") and hasattr(function, "func"):  # functools.partial
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
+    if (name := getattr(function, "__name__", None)) is not None:
+        return str(name)
+    return name_of(function.func) if isinstance(function, functools.partial) else type(function).__name__

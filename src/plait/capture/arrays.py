@@ -97,9 +97,10 @@ def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
     map_leaves(note, (args, kwargs))
     ours = any(type(tensor) is Tensor for tensor in tensors.values())
-    if any(_tensor_obstacle(tensor) for tensor in tensors.values() if type(tensor) is not Tensor):
-        tensors = {key: tensor for key, tensor in tensors.items() if type(tensor) is Tensor}
-    if not tensors:
+    obstacles = [found for t in tensors.values() if type(t) is not Tensor and (found := _tensor_obstacle(t))]
+    if obstacles and ours:
+        raise TypeError(f"{obstacles[0][0]} cannot be used with a plait.Tensor. {obstacles[0][1]}")
+    if obstacles or not tensors:
         return function(*args, **kwargs)
     views = {key: view_of(tensor) for key, tensor in tensors.items()}
     given = {id(view): tensors[key] for key, view in views.items() if type(tensors[key]) is Tensor}

@@ -65,7 +65,7 @@ class ScheduledProgram(Program[Any]):
         if kwargs or len(args) != len(specs):
             raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {len(args)}")
         if has_tensors(args):
-            if (first := first_promise(args, 0)) is None:
+            if (first := first_promise(args)) is None:
                 return on_tensors(self, *args)
             arriving = [
                 x if type(x) is TensorAsync else _ready(x, spec) for x, spec in zip(args, specs, strict=True)

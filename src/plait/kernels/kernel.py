@@ -102,7 +102,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         given, constants = definition.arrange(args, kwargs)
         if has_tensors(given):
             by_position = len(constants) == len(kwargs)
-            if (first := first_promise(given, 0)) is None:
+            if (first := first_promise(given)) is None:
                 run = functools.partial(on_tensors, functools.partial(self._call, **constants))
                 return _keep(self._calls, key, (_always, run))[1](*args) if by_position else run(*given)
             inputs = launches.inputs_of(definition, given, first.device)
@@ -213,9 +213,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
             return caller(tuner.choose(candidates, variants, trial))
 
         launcher = launches.launcher(definition, candidates[0][1], inputs, prepare)
-        asks = callable(definition.out) and any(
-            map(operands.is_number, inputs)
-        )  # it may look at their values
+        asks = callable(definition.out) and any(map(operands.is_number, inputs))  # it may read their values
         _keep(self._calls, key, (is_fresh if traced and not asks else _never, launcher))
         return launcher
 

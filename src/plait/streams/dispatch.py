@@ -17,23 +17,23 @@ from plait.streams import results
 from plait.streams.devices import CPU, require_device
 from plait.streams.failures import READ_ONLY, WriteError
 from plait.streams.failures import refuse_write as refuse_write
-from plait.streams.host import DEEPEST, Array, map_leaves, read_only
+from plait.streams.host import CONTAINERS, DEEPEST, Array, map_leaves, read_only
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot, submit
 from plait.streams.tensor import Tensor, computed, holding, host_array, tensor
 
-_CONTAINERS = (tuple, list, dict)
+_PLACE = object()  # of an array in a container
 _OURS = frozenset({Tensor, TensorAsync})
 _AS_THEY_ARE = frozenset({*_OURS, float, int, bool, str, type(None)})
 
 
-def first_promise(values: Iterable[Any], depth: int = DEEPEST) -> TensorAsync | None:
+def first_promise(values: Iterable[Any], outer: tuple[int, ...] = ()) -> TensorAsync | None:
     """The first TensorAsync among `values`, or inside their tuples, lists and dicts."""
     for value in values:
         if type(value) is TensorAsync:
             return value
-        if depth and isinstance(value, _CONTAINERS):
-            found = first_promise(value.values() if isinstance(value, dict) else value, depth - 1)
+        if isinstance(value, CONTAINERS) and id(value) not in outer and len(outer) < DEEPEST:
+            found = first_promise(value.values() if isinstance(value, dict) else value, (*outer, id(value)))
             if found is not None:
                 return found
     return None
@@ -95,17 +95,24 @@ def launch(
 
 
 def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[tuple[Any, ...], Any]:
-    """The leaves of the arguments as the queue holds them, and where any containers start among them."""
+    """The arguments as the queue holds them: from the first container on, the arrays and their places."""
     inputs: list[Any] = []
     for value in args:
-        if kwargs or isinstance(value, _CONTAINERS):
+        if kwargs or isinstance(value, CONTAINERS):
             break
         inputs.append(_kept(value, device))
     if not kwargs and len(inputs) == len(args):
         return tuple(inputs), None
     start = len(inputs)
-    tree = map_leaves(lambda leaf: inputs.append(_kept(leaf, device)), (args[start:], kwargs), copy=True)
-    return tuple(inputs), (start, tree)
+
+    def taken(leaf: Any) -> Any:
+        if type(leaf) not in _OURS and not is_host_array(leaf):
+            return leaf
+        inputs.append(_kept(leaf, device))
+        return _PLACE
+
+    containers = map_leaves(taken, (args[start:], kwargs))
+    return tuple(inputs), (start, containers)
 
 
 def _kept(value: Any, device: str) -> Any:
@@ -123,7 +130,8 @@ def _run(call: tuple[Any, ...], args: list[Any]) -> list[Array]:
     kwargs = {}
     if tree is not None:
         start, containers = tree
-        args[start:], kwargs = results.filled(containers, args[start:])
+        arrays = iter(args[start:])
+        args[start:], kwargs = map_leaves(lambda leaf: next(arrays) if leaf is _PLACE else leaf, containers)
     try:
         found = results.flattened(context.run(function, *args, **kwargs), outline)
     except ValueError as error:

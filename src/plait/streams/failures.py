@@ -64,7 +64,6 @@ class Failure:
 
     def mention(self, beside: BaseException) -> None:
         """Show it in the notes of another exception, which is being raised in its stead."""
-        self.mentioned = True
         summary = traceback.format_exception_only(self.error)[0].strip()
         _add_note(beside, f"The launch from {self.line or 'this stream'} failed too, with {summary}")
 

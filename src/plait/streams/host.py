@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Callable
-from copy import copy as _shallow_copy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,8 @@ from plait.base.dtypes import BF16, DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-DEEPEST = 32  # ends the walk of a container that holds itself
+CONTAINERS = (tuple, list, dict)
+DEEPEST = 32
 
 
 class Layout(NamedTuple):
@@ -64,9 +66,9 @@ def laid_out(array: Array, layout: Layout) -> Array:
     reaches = [(extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
     memory = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
     start = -sum(reach for reach in reaches if reach < 0)
-    copy: Array = np.ndarray(layout.shape, layout.dtype, memory, start, layout.strides)
-    copy[...] = array
-    return copy
+    made: Array = np.ndarray(layout.shape, layout.dtype, memory, start, layout.strides)
+    made[...] = array
+    return made
 
 
 def frozen(array: Array) -> Array:
@@ -90,24 +92,32 @@ def read_only(array: Array) -> Array:
 
 def leaves_of(tree: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(found.append, tree)
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, tree)
     return found
 
 
-def map_leaves(change: Callable[[Any], Any], tree: Any, copy: bool = False, depth: int = DEEPEST) -> Any:
+def map_leaves(change: Callable[[Any], Any], tree: Any, outer: tuple[int, ...] = ()) -> Any:
     """Tuples, lists and dicts with their other items changed, in order.
 
-    Unless `copy`, containers in which nothing changes stay the very same, so that stores into them arrive.
+    Containers in which nothing changes stay the very same, so that stores into them arrive.
     """
-    if not isinstance(tree, tuple | list | dict) or not depth:
+    if not isinstance(tree, CONTAINERS) or id(tree) in outer or len(outer) == DEEPEST:
         return change(tree)
-    old = list(tree.values() if isinstance(tree, dict) else tree)
-    new = [map_leaves(change, item, copy, depth - 1) for item in old]
-    if (not copy or isinstance(tree, tuple)) and all(a is b for a, b in zip(old, new, strict=True)):
+    old, outer = list(tree.values() if isinstance(tree, dict) else tree), (*outer, id(tree))
+    new = [map_leaves(change, item, outer) for item in old]
+    if all(map(operator.is_, old, new)):
         return tree
     if isinstance(tree, tuple):
-        return tuple.__new__(type(tree), new)
-    made = tree.copy() if type(tree) in (list, dict) else _shallow_copy(tree)
+        try:
+            return tuple.__new__(type(tree), new)
+        except TypeError:  # a native subclass, such as torch.max returns
+            return type(tree)(new)
+    made = copy.copy(tree)
     for key, item in zip(list(tree) if isinstance(tree, dict) else range(len(new)), new, strict=True):
         made[key] = item
     return made

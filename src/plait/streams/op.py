@@ -66,8 +66,8 @@ def launch_op(
         stream = first._stream
     elif type(stream) is not Stream:
         raise TypeError(f"`stream` must be a plait.Stream, but got {stream!r}")
-    name = events.name_of(function) if events.logs else "a launch"
-    return launch(stream, name, function, args, kwargs, out(*args, **kwargs) if callable(out) else out)
+    out = out(*args, **kwargs) if callable(out) else out
+    return launch(stream, events.name_of(function), function, args, kwargs, out)
 
 
 def _same(out: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from plait.base.errors import ShapeError
+from plait.base.errors import LaunchError, ShapeError
 from plait.base.source import user_line
 from plait.runtime import memory
 from plait.streams.host import (
+    CONTAINERS,
     Array,
     Layout,
     essential_strides,
@@ -25,9 +26,9 @@ from plait.streams.host import (
     map_leaves,
     read_only,
 )
+from plait.streams.promise import TensorAsync
 from plait.streams.tensor import Tensor, host_array
 
-_CONTAINERS = (tuple, list, dict)
 _describe = operator.attrgetter("shape", "dtype", "strides")
 _REMEDY = "Return what `out` says, or correct `out`."
 
@@ -61,12 +62,12 @@ def packed(shape: tuple[Any, ...], dtype: Any, device: str) -> Layout:
 
 def outline(out: Any) -> Any:
     """The containers of `out` around None. Its leaves may be arrays, which must not be kept alive."""
-    return map_leaves(lambda _: None, out, copy=True)
+    return map_leaves(lambda _: None, out)
 
 
 def filled(outline: Any, leaves: Sequence[Any]) -> Any:
     rest = iter(leaves)
-    return map_leaves(lambda _: next(rest), outline, copy=True)
+    return map_leaves(lambda _: next(rest), outline)
 
 
 def flattened(result: Any, outline: Any) -> list[Any]:
@@ -87,7 +88,7 @@ def flattened(result: Any, outline: Any) -> list[Any]:
 def _contradiction(promised: str, result: Any) -> ShapeError:
     if isinstance(result, dict):
         found = f"a dict with the keys {list(result)}"
-    elif isinstance(result, _CONTAINERS):
+    elif isinstance(result, CONTAINERS):
         found = f"a {type(result).__name__} of {len(result)}"
     elif hasattr(result, "shape") and hasattr(result, "dtype"):
         found = f"shape {tuple(result.shape)} and dtype {result.dtype}"
@@ -98,6 +99,9 @@ def _contradiction(promised: str, result: Any) -> ShapeError:
 
 def checked(value: Any, layout: Layout) -> Array:
     """A result as an ndarray, if it is what the layout promised."""
+    if type(value) is TensorAsync:
+        problem = "the function returned a TensorAsync, which it did not get as an argument"
+        raise LaunchError(problem, None, "Pass it to the launch as an argument, and it arrives as a Tensor.")
     array = None
     if type(value) in (bool, int, float, complex):
         array = np.asarray(value, np.result_type(layout.dtype, value))

@@ -95,9 +95,9 @@ class Stream:
         if this_thread.is_device:
             raise refuse_on_device("close a stream")
         self._worker.close()
-        if error is None or isinstance(error, GeneratorExit | SystemExit):  # nobody reads the notes of these
+        if error is None or isinstance(error, SystemExit):
             self._worker.raise_unraised()
-        else:
+        elif isinstance(error, Exception | KeyboardInterrupt):  # Nobody reads the notes of a cancellation.
             self._worker.mention_unraised(error)
 
     def __reduce__(self) -> NoReturn:

@@ -103,6 +103,9 @@ class Tensor(Operators):
     def __complex__(self) -> complex:
         return complex(self._array)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         return operator.index(self._array)
 

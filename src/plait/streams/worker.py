@@ -24,9 +24,11 @@ from plait.base.source import user_line
 from plait.streams.failures import Failure
 
 Job: TypeAlias = tuple[Any, ...]
+"""A launch's name, and then whatever `execute` needs."""
 
 _SLICE_SECONDS = 0.05  # Ctrl-C does not end a wait on a lock if the signal reaches another thread.
 _LONG_NS = 2_000_000
+_MOST_LONG = 1024
 _HANDOVER_SECONDS = 0.001
 _MOST_MENTIONED = 16
 
@@ -67,7 +69,7 @@ class Worker:
         self._limit = 0  # the capacity while the thread takes launches, so that one test covers all
         self._waiting: dict[int, list[Callable[[], object]]] = {}
         self._greeting: threading.Lock | None = None
-        self._was_long = False
+        self._long: set[str] = set()  # the names of the launches that last took long
         self.finished = self.queued
         self.unraised: dict[Failure, None] = {}
 
@@ -92,14 +94,15 @@ class Worker:
                     continue
                 oldest = self.queued - self.capacity + 1
             self.wait(oldest, what="room in the queue", unless=lambda: self.closed)
-        if self._was_long and not pending:
+        if not pending and job[0] in self._long:
             self._hand_over()
         return ticket
 
     def _hand_over(self) -> None:
         """Let the idle thread begin now. It needs the GIL for that, which a busy caller keeps for 5 ms."""
-        greeting = self._greeting = threading.Lock()
+        greeting = threading.Lock()
         greeting.acquire()
+        self._greeting = greeting
         greeting.acquire(timeout=_HANDOVER_SECONDS)
 
     def require_open(self) -> None:
@@ -149,7 +152,7 @@ class Worker:
             if (greeting := self._greeting) is not None:
                 self._greeting = None
                 greeting.release()
-            start = clock()
+            name, start = job[0], clock()
             failure = execute(job)
             del job  # the arguments go back to the pool before anybody hears that the launch is done
             if jobs is not self._jobs:
@@ -158,18 +161,19 @@ class Worker:
                 failure.release_locals()
                 failure.enlist(self.unraised)
                 del failure
-            self._was_long = clock() - start > _LONG_NS
+            if clock() - start < _LONG_NS:
+                self._long.discard(name)
+            elif len(self._long) < _MOST_LONG:
+                self._long.add(name)
             self.finished = ticket = self.finished + 1
-            if ticket in self._waiting:
+            if ticket in self._waiting:  # without the lock, which a waiting signal handler may hold
                 self._wake(ticket)
         self._thread = None
         if self._abandoned:
             self._retire()
 
     def _wake(self, ticket: int) -> None:
-        with self._lock:
-            callbacks = self._waiting.pop(ticket, ())
-        for callback in callbacks:
+        for callback in tuple(self._waiting.pop(ticket, ())):
             callback()
 
     def stop(self) -> None:
@@ -194,6 +198,7 @@ class Worker:
     def mention_unraised(self, beside: BaseException) -> None:
         for failure in tuple(self.unraised)[:_MOST_MENTIONED]:
             failure.mention(beside)
+            failure.mentioned = self.closed  # or else a later call may still raise it
 
     def abandon(self) -> None:
         """Called when the stream is freed: on any thread, and at any point of it."""
