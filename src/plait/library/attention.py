@@ -6,9 +6,11 @@ the queries: a maximum or a sum over the keys then never crosses lanes, and keys
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import reduce
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,6 +23,9 @@ from plait.graph.ir import Map, Node
 from plait.lang.recording import replay
 from plait.lang.vector import node_of, size_vector
 from plait.library.batches import Index, Tile, unravel
+
+Masking: TypeAlias = Literal["chosen", "added"]
+"""Whether a masked score is chosen in place of the logit, or still depends on it."""
 
 _WIDEST = 256  # features or columns in a tile: more are taken in turns
 _ENOUGH_PROGRAMS = 16
@@ -52,11 +57,11 @@ class Hooks(Protocol):
     """A factor's tile is zero beyond the end of the axis that is summed."""
 
     shifted: bool  # whether the softmax subtracts the maximum
-    skips: bool  # whether there is a mask, and `score` is monotonic
+    masking: Masking | None  # None without a mask, or if `score` is not monotonic
 
     def load_q(self, batch: Index, feature: Any, query: Any, tile: Tile, /) -> pl.Vector: ...
     def load_k(self, batch: Index, key: Any, feature: Any, tile: Tile, /) -> pl.Vector: ...
-    def load_v(self, batch: Index, column: Any, key: Any, tile: Tile, /) -> pl.Vector: ...
+    def load_v(self, batch: Index, key: Any, column: Any, tile: Tile, /) -> pl.Vector: ...
     def score(self, batch: Index, key: Any, query: Any, tile: Tile, /) -> Callable[[Any], pl.Vector]:
         """The function from a tile of `k @ q`, or one number for all of it, to the scaled and masked tile."""
         ...
@@ -70,8 +75,8 @@ def blocking(shape: AttentionShape, target: Target) -> Blocks:
     rows = 8 * lanes if queries > 4 * lanes and heads * queries >= _ENOUGH_PROGRAMS * 4 * lanes else 2 * lanes
     features, columns = (_covering(size) for size in (shape.features, shape.columns))
     turns = not isinstance(shape.features, int) or shape.features > features
-    keys = guess(shape.keys)  # 54 are whole register tiles, and few enough for the first-level cache
-    return Blocks(rows, 54 if keys > 256 else 64 if keys > 32 else 32, features, columns, turns)
+    keys = guess(shape.keys)  # 48 are whole register tiles, and few enough for the first-level cache
+    return Blocks(rows, 48 if keys > 256 else 64 if keys > 32 else 32, features, columns, turns)
 
 
 def _covering(size: Size) -> int:
@@ -120,8 +125,8 @@ class _Program:
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
         self.q: Any = None if blocks.turns else +self.load_q(0)
-        self.skips = hooks.skips and self.q is not None
-        if self.skips:
+        self.skips = hooks.masking is not None and self.q is not None
+        if self.skips and hooks.masking == "added":
             self.reach = np.abs(self.q).max().astype(F64) * (1.01 * blocks.features)
 
     def inside(self) -> Any:
@@ -134,7 +139,7 @@ class _Program:
         return self.hooks.load_k(self.batch, key, feature, (self.blocks.keys, self.blocks.features))
 
     def load_v(self, key: Any) -> pl.Vector:
-        return self.hooks.load_v(self.batch, self.column, key, (self.blocks.columns, self.blocks.keys))
+        return self.hooks.load_v(self.batch, key, self.column, (self.blocks.keys, self.blocks.columns))
 
     def logits(self, key: Any) -> pl.Vector:
         if self.q is not None:
@@ -153,36 +158,44 @@ class _Program:
         shape, blocks = self.shape, self.blocks
         zeros = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
 
-        @pl.for_loop(
-            0, size_vector(shape.keys), blocks.keys, [top, pl.constant(top.shape, shape.dtype, 0), zeros]
-        )
-        def state(key: Any, top: Any, total: Any, acc: Any) -> Any:
-            score = self.hooks.score(self.batch, key, self.query, (blocks.keys, blocks.queries))
+        start = [top, pl.constant(top.shape, shape.dtype, 0), zeros]
 
-            def scores(logits: Any) -> Any:
-                tile = score(logits).astype(shape.dtype)
-                if exact_quotient(shape.keys, blocks.keys) is not None:
-                    return tile
-                return np.where(
-                    key + pl.arange(blocks.keys)[:, None] < size_vector(shape.keys), tile, -np.inf
-                )
-
-            def update() -> tuple[Any, ...]:
-                tile = scores(self.logits(key))
-                higher = np.maximum(top, tile.max(0, keepdims=True)) if self.hooks.shifted else top
-                weights = (_weights(tile - higher) if self.hooks.shifted else np.exp(tile)) * gain
-                decay = np.exp(top - higher)
-                more, kept = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
-                return higher, more, pl.dot(self.load_v(key), weights.astype(shape.wide), kept)
-
-            def skip() -> tuple[Any, ...]:  # a weight of 0 still makes NaN of a value that is not finite
-                return top, total, acc + (self.load_v(key).astype(shape.wide) * 0).sum(1, keepdims=True)
-
+        @pl.for_loop(0, size_vector(shape.keys), blocks.keys, start)
+        def state(key: Any, *carried: Any) -> Any:
             if not self.skips:
-                return update()
-            # No logit lies beyond this bound, so no score lies above both of the bound's.
-            bound = np.abs(self.load_k(key, 0)).max().astype(F64) * self.reach
-            highest = np.maximum(scores(bound), scores(-bound))
-            return pl.cond((highest - top < _UNDERFLOW[shape.dtype]).all(), skip, update)
+                return self.update(key, gain, *carried)
+            # A loop of no trip or one changes the state in place, where a branch would copy it.
+            trips = np.where(self.is_idle(key, carried[0]), 0, 1)
+            return pl.for_loop(trips, init_args=carried)(lambda _, *now: self.update(key, gain, *now))
 
         return state
+
+    def update(self, key: Any, gain: Any, top: Any, total: Any, acc: Any) -> tuple[Any, ...]:
+        shape, blocks, shifted = self.shape, self.blocks, self.hooks.shifted
+        score = self.hooks.score(self.batch, key, self.query, (blocks.keys, blocks.queries))
+        tile: Any = score(self.logits(key)).astype(shape.dtype)
+        if exact_quotient(shape.keys, blocks.keys) is None:
+            tile = np.where(key + pl.arange(blocks.keys)[:, None] < size_vector(shape.keys), tile, -np.inf)
+        higher = np.maximum(top, tile.max(0, keepdims=True)) if shifted else top
+        weights = (_weights(tile - higher) if shifted else np.exp(tile)) * gain
+        decay = np.exp(top - higher)
+        total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
+        return higher, total, pl.dot(self.load_v(key).T, weights.astype(shape.wide), acc)
+
+    def is_idle(self, key: Any, top: pl.Vector) -> Any:
+        """Whether these keys would change no bit: all their weights are 0, and all their values finite."""
+        least = top + _UNDERFLOW[self.shape.dtype]
+
+        def vanishes(keys: int, *logits: Any) -> Any:
+            score = self.hooks.score(self.batch, key, self.query, (keys, self.blocks.queries))
+            return reduce(operator.and_, [score(logit) < least for logit in logits]).all()
+
+        def thoroughly() -> Any:
+            bound: Any = pl.constant((), F64, np.inf)
+            if self.hooks.masking == "added":
+                bound = np.abs(self.load_k(key, 0)).max().astype(F64) * self.reach
+            # No logit lies beyond the bound, so no score lies above both of the bound's.
+            return vanishes(self.blocks.keys, bound, -bound) & ((self.load_v(key) * 0).sum() == 0)
+
+        # Most tiles that count already show it at their first key.
+        return pl.cond(vanishes(1, pl.constant((), F64, 0)), thoroughly, lambda: False)

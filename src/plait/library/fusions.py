@@ -11,7 +11,7 @@ import numpy as np
 
 import plait.lang as pl
 from plait.base.dag import postorder
-from plait.base.dtypes import F32, HALVES, DType
+from plait.base.dtypes import BOOL, F32, HALVES, DType
 from plait.base.sizes import Shape
 from plait.base.source import without_lines
 from plait.cpu.target import Target
@@ -163,15 +163,18 @@ class Attention(_Kernel):
 
     def __init__(self, fusion: Graph, logits: Node, product: Node) -> None:
         (q, k), (scores, v) = logits.args, product.args
-        super().__init__(fusion, product, {q: (3, 0), k: (2, 3), v: (1, 2), scores: (2, 0)})
+        super().__init__(fusion, product, {q: (3, 0), k: (2, 3), v: (2, 1), scores: (2, 0)})
         assert isinstance(product.op, Contract)
         self.logits, self.scores, self.shifted = logits, scores, product.op.softmax == "shifted"
-        self.load_q, self.load_k, self.load_v = self.factor(q, 0), self.factor(k, 1), self.factor(v, 1)
+        self.load_q, self.load_k, self.load_v = self.factor(q, 0), self.factor(k, 1), self.factor(v, 0)
         self.chain = [logits]  # what depends on the logits
         for node in _cone(scores):
             self.chain += [node] * any(arg in self.chain for arg in node.args)
         self.sides = [arg for node in self.chain[1:] for arg in node.args if arg not in self.chain]
-        self.skips = any(side.shape[-1:] not in ((), (1,)) for side in self.sides) and self.is_monotonic()
+        masks = [side for side in self.sides if side.shape[-1:] not in ((), (1,))]
+        self.masking: attention.Masking | None = None
+        if masks and self.is_monotonic():
+            self.masking = "chosen" if any(mask.dtype == BOOL for mask in masks) else "added"
         *batch, m, n = product.shape
         dtypes = _wide(scores.dtype), _wide(product.dtype)
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
