@@ -1,5 +1,6 @@
 """Calling a kernel: arguments, outputs, constants, programs, what it captures, and from fused functions."""
 
+import argparse
 import dataclasses
 import functools
 import gc
@@ -277,7 +278,7 @@ def test_nothing_goes_stale(target, monkeypatch):  # noqa: F811
         plait.fuse(helper),
         lambda: settings.scale,
         lambda: (pl.constant(2, "float64", 1) * array).min(),
-        lambda: getattr(namespace, "a" + ""),
+        lambda: getattr(namespace, "A".lower()),
         lambda: instance.value,
         config.value,
     ]
@@ -301,6 +302,16 @@ def test_a_captured_shape_does_not_guard_the_data():
     assert (kernel(), len(traces)) == (3, 1)
     array = np.zeros(4)
     assert kernel() == 4
+
+
+def test_attributes_that_are_not_read_cost_no_trace():
+    options, traces = argparse.Namespace(scale=2, step=0, weights=np.zeros(3)), []
+    kernel = storing(lambda: traces.append(1) or options.scale * options.weights.size)
+    assert kernel() == 6
+    options.step = options.weights[0] = 1
+    assert (kernel(), len(traces)) == (6, 1)
+    options.scale = 3
+    assert kernel() == 9
 
 
 def test_a_call_keeps_no_array_alive(target):  # noqa: F811

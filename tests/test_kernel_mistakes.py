@@ -261,6 +261,11 @@ def indexes_a_buffer(x, y):
     x[0]  # here
 
 
+@mistake(TypeError, "`x` is a buffer")
+def adds_a_buffer(x, y):
+    tile(x) + x  # here
+
+
 @mistake(TraceError, "no form for tiles")
 def sorts(x, y):
     np.sort(tile(x))  # here

@@ -16,7 +16,7 @@ X, Y = randoms((5, 7)), randoms((5, 7), seed=1)
 EXACT = {
     "operators": lambda x, y: (x + y) * 3 - abs(-y) / 2 + x**2 + 7 // y + x % 2,
     "comparisons": lambda x, y: (x < y) & ~(x >= 0.5) | (x == y) ^ (y < 1),
-    "where and clip": lambda x, y: np.where(x > y, x.clip(-1, 1), np.maximum(y, 0)),
+    "where and clip": lambda x, y: np.where(x > y, x.clip(-1).clip(max=1), np.maximum(y, 0)),
     "casts": lambda x, y: (x * 50).astype("int8") * 3 + y.astype("float16"),
     "extremes": lambda x, y: x.max(axis=1, keepdims=True) - np.min(y, axis=0) + x.argmax(),
     "slices": lambda x, y: x[1:4, ::2] + y[::-2, 3:] + x[0, -1] + y[2, None, :4],
@@ -212,6 +212,13 @@ def test_gather(dtype):
     assert_same(first, [padded(X, (0, int(j)), (), 0) for j in columns])
 
 
+def test_a_captured_array_is_a_table():
+    table = np.array([5, 6, 7], ">i2")
+    assert_same(
+        on_tiles(lambda x: pl.gather(table, (x,), fill=-1), np.array([2, 3, 0])), np.int16([7, -1, 5])
+    )
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
 def test_scatter(dtype):
     @plait.kernel("(n),(n)->(4),(4)")
@@ -291,6 +298,7 @@ WEAK = {
     "int8": lambda x, n: x.astype("int8") * (n // 10) + n % 7 + (n > 3),
     "uint8 compared": lambda x, n: (x.astype("uint8") < n) & (x.astype("uint8") > -n),
     "clip": lambda x, n: x.astype("int8").clip(-n, n) + np.clip(x.astype("float32"), 0, n - 298),
+    "bools": lambda x, n: x.astype("int8") * ((n > 1) + (n > 2)) - ((n > 1) & (n < 2)) * 1,
     "a NumPy function": lambda x, n: x.astype("float32") * np.sqrt(n) + np.minimum(n, 4),
     "negative": lambda x, n: (
         x + (-n - 1) // 7 * 1000 + (1 - n) % 7 * 10 + n // -7 + pl.cdiv(-n, 7) + (-n >> 3)

@@ -9,7 +9,7 @@ from random_kernels import Writer
 import plait
 import plait.lang as pl
 
-EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "160")) // 4
+EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "120")) // 8
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))

@@ -101,7 +101,7 @@ class TracedCall:
 
         def run(*arrays: Any) -> Any:
             found = iter(arrays)
-            values = [next(found) if there else None for there in passed]
+            values: list[Any] = [next(found) if there else None for there in passed]
             inputs = [x.item() if flag else x for x, flag in zip(values[:count], weak, strict=False)]
             return call(*inputs, *[None if x is None else x.copy() for x in values[count:]])
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from plait.base.source import user_line
+from plait.base.source import namesake, user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
 from plait.cpu.target import named_target
@@ -29,6 +28,9 @@ from plait.trace import Tracer
 from plait.trace.dispatch import record, thread
 from plait.trace.number import pinned
 
+_Entry: TypeAlias = tuple[Callable[[], bool], Callable[..., Any]]
+"""A test of whether a function is still right for its calls, and the function."""
+
 _MOST_CALLS = 1024
 _ARRAY = np.ndarray
 
@@ -45,7 +47,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     ) -> None:
         functools.update_wrapper(self, definition.function, updated=())  # type: ignore[arg-type, unused-ignore]
         self._definition, self._variants, self._tuner, self._target = definition, variants, tuner, target
-        self._calls: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+        self._calls: dict[Hashable, _Entry] = {}
         self._others: dict[str, Kernel] = {}
 
     def on(self, target: str) -> Kernel:
@@ -69,9 +71,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     def __reduce__(self) -> Any:
         """By name if it is a decorated definition, as for a function, and never with its machine code."""
         own = self._definition
-        found: Any = inspect.getmodule(own.function)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
+        found = namesake(own.function)
         if isinstance(found, Kernel) and (found._definition, found._tuner) == (own, self._tuner):
             return self.__qualname__ if found is self else (Kernel.on, (found, self._chosen_target()))
         tuned = self._tuner and self._tuner.configurations
@@ -127,9 +127,9 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     ) -> Callable[..., Any]:
         """The function for all calls with this key."""
         definition, target = self._definition, self._chosen_target()
-        by_plan: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+        by_plan: dict[Hashable, _Entry] = {}
 
-        def prepare(values: list[Any], planned: Any) -> tuple[Callable[[], bool], Callable[..., Any]]:
+        def prepare(values: list[Any], planned: Any) -> _Entry:
             binding = self._bind(values, constants, planned, target)
             return self._caller(binding, values[:length], functools.partial(self._call, **constants))
 
@@ -171,10 +171,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
             self._tuner.candidates(constants, bind, self._variants), self._variants, trial
         )
 
-    def _caller(
-        self, binding: Binding, given: Sequence[Any], again: Callable[..., Any]
-    ) -> tuple[Callable[[], bool], Callable[..., Any]]:
-        """A test of whether the function is still right, and the function."""
+    def _caller(self, binding: Binding, given: Sequence[Any], again: Callable[..., Any]) -> _Entry:
         definition, target = self._definition, self._chosen_target()
         passed = [k < len(given) and given[k] is not None for k in range(len(definition.names))]
         if target == "eager":
@@ -244,7 +241,7 @@ def _never() -> bool:
     return False
 
 
-def _keep(cache: dict[Hashable, Any], key: Hashable, entry: Any) -> Any:
+def _keep(cache: dict[Hashable, _Entry], key: Hashable, entry: _Entry) -> _Entry:
     if len(cache) >= _MOST_CALLS:
         cache.clear()
     cache[key] = entry

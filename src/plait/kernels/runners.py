@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.errors import PlaitError
-from plait.base.sizes import Size
+from plait.base.sizes import Size, evaluate, product
 from plait.capture import arrays, mirror
 from plait.capture.guards import Source
 from plait.cpu.target import Target, host_target
@@ -33,7 +32,7 @@ _FEW_PROGRAMS = 16
 def _completed(binding: Binding, passed: Sequence[bool], given: Sequence[Any]) -> list[Any]:
     """The arrays of a call, with zeros for those that it left out."""
     values, layouts = iter(given), zip(passed, binding.layouts, strict=True)
-    return [next(values) if there else np.zeros(each.shape, each.dtype) for there, each in layouts]  # type: ignore[arg-type]
+    return [next(values) if there else np.zeros(each.shape, each.dtype) for there, each in layouts]
 
 
 def compiled_runner(
@@ -56,7 +55,7 @@ def compiled_runner(
     slots = [next(given if there else made) for there in passed]
     outputs = (*slots[inputs:], *made)
     loops = any(isinstance(step, ir.Loop | ir.While) for step in ir.walk(recording.kernel.body.steps))
-    long = loops or math.prod(binding.grid) > _FEW_PROGRAMS  # type: ignore[arg-type]
+    long = loops or evaluate(product(binding.grid), {}) > _FEW_PROGRAMS
     launch = Launch(code.loaded, (*slots[:inputs], *given, *outputs), sizes, long=long)
     run = runner(Plan(taken, allocations, (launch,), outputs))
     if not tables and not failures:

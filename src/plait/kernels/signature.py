@@ -131,7 +131,7 @@ class Definition:
         found = found if isinstance(found, tuple | list) else (found,)
         count = len(self.axes) - self.inputs
         if len(found) != count or not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in found):
-            problem = f"`out` of `{self.name}` must give {count} Specs, one an output, but gave {found}"
+            problem = f"`out` of `{self.name}` must give {count} Specs, but gave {found}"
             raise ShapeError(problem, user_line(), "Return plait.Spec(shape, dtype), or a tuple of them.")
         return tuple([x if type(x) is Spec else Spec(x.shape, x.dtype) for x in found])
 
@@ -166,7 +166,7 @@ class Definition:
         for each in takes[0]:
             if each.name not in known and each.default is each.empty:
                 raise TraceError(
-                    f"`{what}` of `{self.name}` takes `{each.name}`, which is no size or constant that it has",
+                    f"`{what}` of `{self.name}` takes `{each.name}`, which is no size or constant",
                     user_line(),
                     f"It may take these by name: {', '.join(known) or 'none'}.",
                 )

@@ -39,7 +39,7 @@ class _Identity:
         return type(other) is _Identity and other.value is self.value
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """A key for a constant, by which 1, 1.0 and True differ. A trace's guards look inside other objects."""
     kind = type(value)
     if kind is int or kind is str or value is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -108,7 +108,7 @@ def _trips(tracer: KernelTracer, start: Any, stop: Any, step: Any) -> Size | Nod
     first, last = np.where(step > 0, start, stop), np.where(step > 0, stop, start)
     more = (last - first - 1).astype("uint64") // abs(step).astype("uint64")
     trips = np.minimum(more, TRIP_LIMIT - 1).astype(I64) + 1
-    return node_of(np.where((first < last) & (step != 0), trips, 0))
+    return node_of(cast(Vector, np.where((first < last) & (step != 0), trips, 0)))
 
 
 def _pipeline(tracer: KernelTracer, stages: Any, async_stages: Any) -> Pipeline:

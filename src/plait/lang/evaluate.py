@@ -37,8 +37,8 @@ def _value(op: Any, args: Sequence[Any], shape: tuple[int, ...], dtype: DType) -
             return args[0].reshape(shape)
         case ir.Transpose(order):
             return args[0].transpose(order)
-        case ir.Slice():
-            ranges = zip(op.starts, op.steps, shape, strict=True)
+        case ir.Slice(starts, steps):
+            ranges: Any = zip(starts, steps, shape, strict=True)
             return args[0][np.ix_(*[start + step * np.arange(count) for start, step, count in ranges])]
         case ir.Concat(axis):
             return np.concatenate(args, axis)

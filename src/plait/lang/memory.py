@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -31,7 +32,9 @@ class Buffer:
     def __init__(self, array: Array, scope: Scope, constant: Sequence[bool]) -> None:
         extents = zip(array.shape, constant, strict=True)
         self._array, self._scope = array, scope
-        self._shape = tuple(n if known else Vector(n, scope, weak=True) for n, known in extents)
+        self._shape: tuple[Any, ...] = tuple(
+            n if known else Vector(n, scope, weak=True) for n, known in extents
+        )
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -51,7 +54,14 @@ class Buffer:
         return product(self._shape)
 
     def __len__(self) -> int:
-        return range(self._shape[0]).stop
+        return operator.index(self._shape[0])
+
+    def __bool__(self) -> bool:
+        self._refuse()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = ": read a tile with pl.load first" if hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"a Buffer has no attribute {name!r}{hint}")
 
     def __repr__(self) -> str:
         return f"<Buffer {self._array.buffer.name}: {self.dtype}[{', '.join(map(str, self._array.shape))}]>"
@@ -79,6 +89,8 @@ def new_array(
 
 
 def _array_of(tracer: KernelTracer, buffer: Buffer, writes: bool = False) -> Array:
+    if isinstance(buffer, np.ndarray) and not writes:
+        return tracer.table(np.array(buffer, element_type(tracer, buffer.dtype), order="C"))
     if not isinstance(buffer, Buffer):
         raise KindError(
             f"a buffer is needed here, but this is a {type(buffer).__name__}",
@@ -184,15 +196,13 @@ def load(buffer: Buffer, index: Any, shape: Any, fill: Any = 0, mask: Any = None
     """
     tracer = active("pl.load")
     array = _array_of(tracer, buffer)
-    extents = tile_shape(tracer, shape, buffer.dtype)
+    extents = tile_shape(tracer, shape, dtype := array.buffer.dtype)
     starts, other = _starts(tracer, array, index, extents), _fill(tracer, array, fill)
     if (chosen := _mask(tracer, mask)) is not None:
         chosen = stretched(tracer, chosen, extents, "the mask")
     if 0 in extents:
-        return constant(extents, buffer.dtype, 0)
-    tracer.add(
-        ir.Load(result := tracer.leaf(extents, buffer.dtype), array, starts, other, chosen, tracer.line)
-    )
+        return constant(extents, dtype, 0)
+    tracer.add(ir.Load(result := tracer.leaf(extents, dtype), array, starts, other, chosen, tracer.line))
     return wrap(tracer, result)
 
 
@@ -225,11 +235,11 @@ def gather(buffer: Buffer, indices: Any, fill: Any = 0) -> Vector:
     tracer = active("pl.gather")
     array = _array_of(tracer, buffer)
     parts, other = _indices(tracer, array, indices), _fill(tracer, array, fill)
-    shape = tile_shape(tracer, _together(tracer, parts), buffer.dtype)
+    shape = tile_shape(tracer, _together(tracer, parts), dtype := array.buffer.dtype)
     if 0 in shape:
-        return constant(shape, buffer.dtype, 0)
+        return constant(shape, dtype, 0)
     where = tuple(stretched(tracer, part, shape, "an index") for part in parts)
-    tracer.add(ir.Gather(result := tracer.leaf(shape, buffer.dtype), array, where, other, tracer.line))
+    tracer.add(ir.Gather(result := tracer.leaf(shape, dtype), array, where, other, tracer.line))
     return wrap(tracer, result)
 
 

@@ -33,6 +33,8 @@ _FOLDS: dict[np.ufunc, Callable[..., Size | None]] = {
     np.right_shift: lambda a, b: a // (1 << b) if b in range(62) else None,
 }
 
+LOGICAL = frozenset({np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert})
+
 # Wrapping an operand first would change these by more than wrapping their result does.
 _EXACT = {np.minimum, np.maximum, np.fmin, np.fmax, np.floor_divide, np.remainder, np.fmod, np.divmod}
 _EXACT |= {np.left_shift, np.right_shift, np.power}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from plait.base.dtypes import I64, DType
+from plait.base.dtypes import BOOL, I64, DType
 from plait.base.errors import TraceError
 from plait.base.sizes import Size, dense_strides
 from plait.base.source import user_line
@@ -28,7 +28,7 @@ _CONSTANT = "Make it a keyword-only parameter of the kernel. A size of that name
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Vector, Any], Vector]:
     def method(self: Vector, other: Any) -> Any:
-        if other is None or isinstance(other, str):
+        if not isinstance(other, Vector | int | float | complex | np.generic | np.ndarray | list | tuple):
             return NotImplemented
         return _ufunc(ufunc, (other, self) if reflected else (self, other), {}, python=True)
 
@@ -114,8 +114,10 @@ class Vector:
             raise AttributeError(f"a Vector has no attribute {name!r}")
         if name in _SHOWN:
             return getattr(self._shown(f"`.{name}()`"), name)
-        if name in ("clip", "dot"):
-            return partial(getattr(np, name), self)
+        if name == "dot":
+            return partial(np.dot, self)
+        if name == "clip":
+            return lambda min=None, max=None, **options: np.clip(self, min, max, **options)
         if name in ("fill", "sort", "put", "partition", "resize"):
             _immutable()
         if not callable(getattr(np.ndarray, name)):
@@ -170,6 +172,9 @@ class Vector:
 
     def __float__(self) -> float:
         return float(self._shown("`float()`, like the functions of `math`,"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._shown("`round()`").item()) if digits is None else np.round(self, digits)
 
     def __format__(self, spec: str) -> str:
         return format(self._shown("formatting"), spec) if spec else str(self)
@@ -322,6 +327,8 @@ def _ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: Any, python: bool) -
     weak = python and all(map(is_weak, inputs))
     if not options and (size := promotion.fold(ufunc, [size_of(value) for value in inputs])) is not None:
         return wrap(active("a tile"), size, weak)
+    if weak and ufunc not in promotion.LOGICAL:  # Python computes with a bool as with an int
+        inputs = [_cast(x, I64) if isinstance(x, Vector) and x.dtype == BOOL else x for x in inputs]
     narrow = None
     if not all(map(is_weak, inputs)) and any(isinstance(x, Vector) and x._weak for x in inputs):
         dtypes, narrow = promotion.loop(ufunc, [_example(value) for value in inputs], options.get("dtype"))
@@ -346,7 +353,8 @@ def _promoted(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
     def promote(value: Any) -> Any:
         if function is np.clip and dtype.kind in "iu" and isinstance(value, Vector) and value._weak:
             low, high = promotion.limits(dtype)  # a bound beyond the dtype's range is no bound
-            value = Vector(np.minimum(np.maximum(value, low), high)._value, value._scope.tracer.scope, True)
+            within: Any = np.minimum(np.maximum(value, low), high)
+            value = Vector(within._value, within._scope, weak=True)
         return _cast(value, dtype)
 
     return (*args[:first], *map(promote, args[first:])), {key: promote(x) for key, x in kwargs.items()}
