@@ -16,6 +16,7 @@ from plait.loops.expr import Prim
 Value: TypeAlias = Any
 """An array whose last axis is the lanes, or a NumPy scalar that stands for every lane."""
 
+_TINY = 2.0**-900
 _WIDEST_EXPONENT = 1 << 13  # scaling by more gives the same zero or infinity
 
 
@@ -30,17 +31,39 @@ def _fma_of_doubles() -> Callable[..., Any]:
     return np.frompyfunc(function, 3, 1)
 
 
-def _fma(a: Value, b: Value, c: Value) -> Value:
-    if a.dtype == F64:
-        return np.asarray(_fma_of_doubles()(a, b, c), F64)
-    # The product is exact in float64. The sum is rounded to odd, so that rounding again does no harm.
-    product, addend = np.multiply(a, b, dtype=F64), c.astype(F64)
-    total = np.asarray(product + addend)
-    part = total - product
-    lost = (product - (total - part)) + (addend - part)
+def _exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    total = np.asarray(a + b)
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _odd_sum(a: Value, b: Value) -> Value:
+    """The float64 sum with its last bit set if it is inexact, so that rounding it again does no harm."""
+    total, lost = _exact_sum(a, b)
     inexact = np.abs(lost) > 0
     towards_zero = total.view(I64) - (inexact & ((lost < 0) != (total < 0)))
-    return np.asarray(towards_zero | inexact).view(F64).astype(F32)
+    return np.asarray(towards_zero | inexact).view(F64)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    spread = x * (2.0**27 + 1)
+    high = spread - (spread - x)
+    return high, x - high
+
+
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    if a.dtype == F32:  # the product is exact in float64
+        return _odd_sum(np.multiply(a, b, dtype=F64), c.astype(F64)).astype(F32)
+    a, b, c = np.broadcast_arrays(a, b, c)
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    rest = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    total, lost = _exact_sum(c, product)
+    result = np.asarray(total + _odd_sum(lost, rest))
+    # Near the ends of the range the parts are not exact, and a zero may have the wrong sign.
+    doubtful = ~(np.isfinite(result) & (np.abs(product) > _TINY) & (np.abs(result) > _TINY))
+    if doubtful.any():
+        result[doubtful] = _fma_of_doubles()(a[doubtful], b[doubtful], c[doubtful])
+    return result
 
 
 def _scale(a: Value, b: Value) -> Value:

@@ -40,6 +40,7 @@ from plait.loops.ir import (
 from plait.loops.passes.folds import expand_folds
 from plait.loops.primitives import Value
 from plait.pipeline.races import Verb
+from plait.sim.lockstep import Lockstep
 from plait.sim.memory import Array, Memory, flattened, poison, window_elements
 from plait.sim.queues import Event
 from plait.sim.tracker import Tracker
@@ -87,6 +88,7 @@ class _Machine:
         self.memories: dict[Buffer, Memory] = {}
         self.values = Evaluator(self.names, self.load)
         self.size = self.values.size
+        self.lockstep = Lockstep(self.memories, tracker)
         self.line: Line | None = None  # of the statement that is running
         self._summaries: dict[int, tuple[bool, str, Line | None]] = {}
 
@@ -187,6 +189,8 @@ class _Machine:
                 raise TypeError(f"cannot interpret {type(statement).__name__}")
 
     def loop(self, loop: For, announce: bool) -> None:
+        if self.lockstep.run(loop, self.names):
+            return
         trips, key = range(self.size(loop.stop)), loop.var.key
         if not is_block(loop.kind):
             for self.names[key] in trips:
