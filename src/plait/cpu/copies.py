@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
+from typing import cast
 
 from plait.base.dtypes import BOOL
 from plait.base.sizes import Shape, Size
 from plait.cpu.target import Target
-from plait.loops.expr import Const, Expr, const, holds, index, load, select, shuffle
-from plait.loops.ir import Array, Block, Copy, If, Store, Window
-from plait.loops.nests import nest, when
+from plait.loops.expr import Expr, const, holds, index, load, select, shuffle
+from plait.loops.ir import Array, Block, Copy, If, Store, Window, map_windows
+from plait.loops.nests import nest, repeat, when
 from plait.loops.substitute import all_hold, both, fold, live
 
+_ALWAYS: Expr = const(True, BOOL)
 _HALF_BYTES = 16  # shuffles are fastest within the parts of a register that are this wide
 
 
@@ -22,7 +23,7 @@ def expand_copy(copy: Copy, target: Target) -> Block:
     if 0 in copy.source.shape:
         return ()
     margins = [*copy.source.margins, *copy.target.margins]
-    return when(margins, lambda: _interior(copy, target), lambda: _Vectors(copy, edges=True).loops(target))
+    return when(margins, lambda: _interior(copy, target), lambda: _by_vectors(copy, target, edges=True))
 
 
 def _interior(copy: Copy, target: Target) -> Block:
@@ -35,7 +36,7 @@ def _interior(copy: Copy, target: Target) -> Block:
             across, along = source.strides.index(1), dest.strides.index(1)
             if across != along and dest.shape[along] % lanes == 0 and dest.shape[across] % depth == 0:
                 return _transposing(copy, along, across, lanes, depth)
-    return _Vectors(copy, edges=False).loops(target)
+    return _by_vectors(copy, target, edges=False)
 
 
 def _merged(source: Window, dest: Window) -> tuple[Window, Window]:
@@ -90,95 +91,69 @@ def _transposing(copy: Copy, along: int, across: int, lanes: int, depth: int) ->
     return nest("copy", tuple(extent // step for extent, step in zip(dest.shape, steps, strict=True)), square)
 
 
-@dataclass
-class _Vectors:
+def _by_vectors(copy: Copy, target: Target, edges: bool) -> Block:
     """Moves one vector at a time, along the axis that is contiguous if any is."""
+    if not copy.source.shape:
+        copy = cast(Copy, map_windows(copy, _with_an_axis))
+    shape, source, dest = copy.source.shape, copy.source, copy.target
+    axis = max(
+        range(len(shape)), key=lambda k: (shape[k] > 1, dest.strides[k] == 1, source.strides[k] == 1, k)
+    )
+    lanes = min(2 * target.vector_bytes // dest.array.buffer.dtype.itemsize, 32)
+    full, rest = divmod(shape[axis], lanes)
 
-    copy: Copy
-    edges: bool
-    axis: int = 0
+    def row(point: Shape) -> Block:
+        def vector(first: Size, count: int) -> Block:
+            return _vector(copy, (*point[:axis], first, *point[axis + 1 :]), axis, count, edges)
 
-    def loops(self, target: Target) -> Block:
-        copy = self.copy
-        if not copy.source.shape:
-            column = [w and _with_an_axis(w) for w in (copy.source, copy.target, copy.mask)]
-            assert column[0] is not None and column[1] is not None
-            self.copy = copy = Copy(column[0], column[1], copy.fill, column[2], copy.line)
-        shape, source, dest = copy.source.shape, copy.source, copy.target
-        self.axis = axis = max(
-            range(len(shape)), key=lambda k: (shape[k] > 1, dest.strides[k] == 1, source.strides[k] == 1, k)
-        )
-        lanes = min(2 * target.vector_bytes // dest.array.buffer.dtype.itemsize, 32)
-        full, rest = divmod(shape[axis], lanes)
+        body = repeat("vector", full, lambda step: vector(step * lanes, lanes))
+        return body + (vector(full * lanes, rest) if rest else ())
 
-        def row(point: Shape) -> Block:
-            def at(first: Size) -> Shape:
-                return (*point[:axis], first, *point[axis + 1 :])
-
-            body = nest("vector", (full,), lambda step: self.vector(at(step[0] * lanes), lanes))
-            return body + (self.vector(at(full * lanes), rest) if rest else ())
-
-        return nest("copy", (*shape[:axis], 1, *shape[axis + 1 :]), row)
-
-    def vector(self, point: Shape, lanes: int) -> Block:
-        copy = self.copy
-        source, dest = (
-            _Run(window, point, self.axis, lanes, self.edges) for window in (copy.source, copy.target)
-        )
-        chosen = None if copy.mask is None else _Run(copy.mask, point, self.axis, lanes, False).read(None)
-        value, mask = source.read(copy.fill), None
-        if chosen is not None and copy.fill is not None:
-            value = select(chosen, value, copy.fill)
-        elif copy.fill is None:
-            mask = (
-                chosen
-                if isinstance(source.whole, Const) and source.whole.value
-                else both(chosen, source.lanes)
-            )
-        buffer = copy.target.array.buffer
-        store = Store(buffer, dest.index, value.cast(buffer.dtype), mask, copy.line)
-        partly = live(If(dest.touched, live(replace(store, mask=both(mask, dest.lanes)))))
-        return live(If(dest.whole, live(store), partly))
+    return nest("copy", (*shape[:axis], 1, *shape[axis + 1 :]), row)
 
 
 def _with_an_axis(scalar: Window) -> Window:
     old = scalar.array
-    return Window(
-        Array(old.buffer, (*old.shape, 1), (*old.strides, 1), old.offset), (*scalar.starts, 0), (1,)
-    )
+    array = Array(old.buffer, (*old.shape, 1), (*old.strides, 1), old.offset)
+    return Window(array, (*scalar.starts, 0), (1,))
+
+
+def _vector(copy: Copy, point: Shape, axis: int, lanes: int, edges: bool) -> Block:
+    source, dest = (_Run(window, point, axis, lanes, edges) for window in (copy.source, copy.target))
+    chosen = _ALWAYS if copy.mask is None else _Run(copy.mask, point, axis, lanes, False).plain()
+    if copy.fill is None:
+        value, mask = source.read(const(0, source.buffer.dtype)), both(chosen, source.exists)
+    else:
+        value, mask = fold(select(chosen, source.read(copy.fill), copy.fill)), _ALWAYS
+    store = Store(dest.buffer, dest.index, value.cast(dest.buffer.dtype), mask, copy.line)
+    partly = live(If(dest.touched, live(replace(store, mask=both(mask, dest.exists)))))
+    return live(If(dest.whole, live(store), partly))
 
 
 class _Run:
-    """A vector's worth of a window: whether it is `whole` or `touched` at all, and which `lanes` exist."""
+    """One vector of a window: whether it is `whole`, or `touched` at all, and in which lanes it `exists`."""
 
     def __init__(self, window: Window, point: Shape, axis: int, lanes: int, edges: bool) -> None:
-        self.buffer = window.array.buffer
+        self.buffer, self.lanes = window.array.buffer, lanes
         self.index = index(window.at(point), window.strides[axis], lanes)
-        self.whole: Expr = const(True, BOOL)
-        self.touched: Expr = self.whole
-        self.lanes: Expr = self.whole
+        self.whole = self.touched = self.within = self.exists = _ALWAYS
         if edges and window.margins:
             part = window.part(point, tuple(lanes if k == axis else 1 for k in range(len(point))))
+            axes = list(zip(part.starts, window.array.shape, strict=True))
+            start, limit = axes.pop(axis - len(point))
+            others = [side for at, extent in axes for side in (at, extent - 1 - at)]
             self.whole = all_hold(part.margins)
-            along = len(part.starts) - len(point) + axis
-            start, limit = part.starts[along], window.array.shape[along]
-            others = [
-                side
-                for k, (at, n) in enumerate(zip(part.starts, window.array.shape, strict=True))
-                if k != along
-                for side in (at, n - 1 - at)
-            ]
-            self.touched = all_hold([*others, start + lanes - 1, limit - 1 - start])
-            sides = holds(start, 1, lanes), holds(limit - 1 - start, -1, lanes)
-            self.within = reduce(both, sides)
-            self.lanes = both(all_hold(others), self.within)
+            self.touched = all_hold([*others, start + lanes - 1, limit - 1 - start, limit - 1])
+            self.within = both(holds(start, 1, lanes), holds(limit - 1 - start, -1, lanes))
+            self.exists = both(all_hold(others), self.within)
 
-    def read(self, fill: Expr | None) -> Expr:
-        plain = load(self.buffer, self.index)
-        if isinstance(self.whole, Const) and self.whole.value:
-            return plain
-        fill = const(0, self.buffer.dtype) if fill is None else fill
-        repeats = self.index.lanes == 1  # then all lanes share the element that the touched one has
-        some = plain if repeats else fold(load(self.buffer, self.index, self.within))
-        masked = fold(select(self.within, some, fill))
-        return fold(select(self.whole, plain, fold(select(self.touched, masked, fill, lazy=True)), lazy=True))
+    def plain(self) -> Expr:
+        """A new node each time: one that two sides of a choice shared would be read before the choice."""
+        return load(self.buffer, self.index)
+
+    def read(self, fill: Expr) -> Expr:
+        partly = fill
+        if self.lanes > 1:  # With a stride of 0, all lanes share the element of one that exists.
+            some = self.plain() if self.index.lanes == 1 else fold(load(self.buffer, self.index, self.within))
+            partly = fold(select(self.touched, fold(select(self.within, some, fill)), fill, lazy=True))
+        return fold(select(self.whole, self.plain(), partly, lazy=True))

@@ -15,6 +15,7 @@ from plait.loops.substitute import fold, live
 
 THIN = 12  # rows of `a`. Up to here, packing `b` costs more than it saves
 LINE = 64
+_NEAR_BYTES = 512
 
 
 def lanes_of(dot: Dot, target: Target) -> int:
@@ -67,30 +68,32 @@ class Product:
         zero = const(0, source.array.buffer.dtype)
         return expand_copy(Copy(source, target, zero, None, self.dot.line), self.target)
 
-    def copied(
-        self, name: str, window: Window, dtype: DType, axis: int, body: Callable[[Array], Block]
-    ) -> Block:
-        """`body` with a copy of the window in which `axis` is contiguous."""
-        spare = self._spare(name, window, dtype, axis)
-        return allocate([spare.buffer], (*self.copy(window, spare.whole), *body(spare)))
-
     def placed(
-        self, name: str, window: Window, needed: Shape, dtype: DType, body: Callable[[Array], Block]
+        self,
+        name: str,
+        window: Window,
+        needed: Shape,
+        dtype: DType,
+        body: Callable[[Array], Block],
+        axis: int = 1,
     ) -> Block:
-        """`body` with the `needed` corner of a window, in contiguous rows: in place, if it can be."""
-        if window.array.buffer.dtype != dtype or (window.strides[1] != 1 and window.shape[1] > 1):
-            return self.copied(name, window, dtype, 1, body)
-        if not (margins := window.margins_of(needed)):
-            return body(window.as_array())
-        spare = self._spare(name, window, dtype, 1)
-        choice, array = redirect(window, margins, spare, self.dot.line)
-        fill = when(margins, tuple, lambda: self.copy(window, spare.whole))
-        return allocate([spare.buffer], (*fill, *choice, *body(array)))
+        """`body` with the `needed` corner of a window, contiguous along `axis`: in place, if it can be.
 
-    def _spare(self, name: str, window: Window, dtype: DType, axis: int) -> Array:
+        Columns that lie far apart are always copied, since a walk across them would keep missing the caches.
+        """
         pitch = rounded(window.shape[axis], self.lanes)
         buffer = Buffer(name, dtype, "local", pitch * window.shape[1 - axis])
-        return Array(buffer, window.shape, (pitch, 1) if axis else (1, pitch))
+        spare = Array(buffer, window.shape, (pitch, 1) if axis else (1, pitch))
+        contiguous = window.strides[axis] == 1 or window.shape[axis] == 1
+        step = window.strides[1]
+        near = axis == 1 or (isinstance(step, int) and abs(step) * dtype.itemsize <= _NEAR_BYTES)
+        if window.array.buffer.dtype != dtype or not (contiguous and near):
+            return allocate([buffer], (*self.copy(window, spare.whole), *body(spare)))
+        if not (margins := window.margins_of(needed)):
+            return body(window.as_array())
+        choice, array = redirect(window, margins, spare, self.dot.line)
+        fill = when(margins, tuple, lambda: self.copy(window, spare.whole))
+        return allocate([buffer], (*fill, *choice, *body(array)))
 
     def add(self, x: Expr, y: Expr) -> Expr:
         return x | y if self.dtype == BOOL else x + y

@@ -38,6 +38,8 @@ class OuterProduct(Product):
         vectors = min(max(target.registers // 8, 8 // self.m), -(-self.n // self.lanes))
         self.width = vectors * self.lanes
         self.height = evenly(self.m, max(min((target.registers - 2) // vectors - 1, 8), 1))
+        # Where the tile has few groups, a short last one is worth a microkernel of its own.
+        self.last = (self.m % self.height if THIN < self.m <= 128 else 0) or self.height
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
         self.by_columns = a.strides[0] == 1 and a.strides[1] != 1 and self.m > 1
         small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
@@ -102,18 +104,23 @@ class OuterProduct(Product):
     def chunk_of_rows(self, i: _Part, k: _Part, j: _Part, panels: Array) -> Block:
         def tiles(left: Array) -> Block:
             def tile(group: Size, panel: Size) -> Block:
-                starts = row_starts(left, group * self.height, self.height, i.length)
-                corner = i.first + group * self.height, j.first + panel * self.width
+                row = group * self.height
+                corner = i.first + row, j.first + panel * self.width
                 right = panels.whole.part((panel, 0, 0), (self.deep, self.width))
-                return self.hints(corner, k, panel) + self.microkernel(left, starts, right, k, corner)
+
+                def rows(count: int) -> Block:
+                    return self.microkernel(left, row_starts(left, row, count, i.length), right, k, corner)
+
+                many = [i.length - row - self.last - 1] * (self.last < self.height)
+                return self.hints(corner, k, panel) + when(
+                    many, lambda: rows(self.height), lambda: rows(self.last)
+                )
 
             counts = cdiv(i.length, self.height), cdiv(j.length, self.width)
             return nest("tile", counts, lambda at: tile(*at))
 
         window = self.dot.a.part((i.first, k.first), (self.chunk, self.deep))
-        if self.by_columns:
-            return self.copied("left", window, self.dtype, 0, tiles)
-        return self.placed("left", window, (i.length, k.length), self.dtype, tiles)
+        return self.placed("left", window, (i.length, k.length), self.dtype, tiles, int(not self.by_columns))
 
     def hints(self, corner: tuple[Size, Size], k: _Part, panel: Size) -> Block:
         """Fetches this block of the result, and the beginning of the next rows of `a`."""
@@ -132,8 +139,8 @@ class OuterProduct(Product):
     def microkernel(
         self, left: Array, starts: list[Size], right: Window, k: _Part, corner: tuple[Size, Size]
     ) -> Block:
-        (i, j), lanes = corner, self.lanes
-        sums = Sums(self, self.height, self.width // lanes, lanes)
+        (i, j), lanes, height = corner, self.lanes, len(starts)
+        sums = Sums(self, height, self.width // lanes, lanes)
 
         def step(at: Size) -> Block:
             xs = [load(left.buffer, index(start + at * left.strides[1])) for start in starts]
@@ -142,7 +149,7 @@ class OuterProduct(Product):
 
         def edge() -> Block:
             """Through memory, so that this rare code stays short."""
-            spare = Buffer("edge", self.dtype, "local", self.height * self.width)
+            spare = Buffer("edge", self.dtype, "local", height * self.width)
             spill = [
                 Store(spare, index(r * self.width + v * lanes, 1, lanes), x) for r, v, x in sums.values()
             ]
@@ -153,7 +160,7 @@ class OuterProduct(Product):
                 masked = self.put(k.first, [part], holds(left_over - 1, -1, lanes))
                 return when([left_over - lanes], lambda: self.put(k.first, [part]), lambda: masked)
 
-            counts = minimum(self.height, self.rows - i), cdiv(minimum(self.width, self.columns - j), lanes)
+            counts = minimum(height, self.rows - i), cdiv(minimum(self.width, self.columns - j), lanes)
             return allocate([spare], (*spill, *nest("edge", counts, lambda at: vector(at[0], at[1] * lanes))))
 
         many = _STRIP if self.streams else _UNROLLED
@@ -161,5 +168,5 @@ class OuterProduct(Product):
         steps = repeat("k", trips, lambda t: [s for u in range(many) for s in step(t * many + u)])
         steps += when([k.length], lambda: repeat("k", k.length % many, lambda t: step(trips * many + t)))
         parts = [((i + row, j + vector * lanes), x) for row, vector, x in sums.values()]
-        whole = [self.rows - i - self.height, self.columns - j - self.width]
+        whole = [self.rows - i - height, self.columns - j - self.width]
         return sums.around(steps + when(whole, lambda: self.put(k.first, parts), edge))
