@@ -235,3 +235,11 @@ def test_a_softmax_weight_is_a_scaled_exp_that_keeps_its_digits_where_exp_is_den
     expected = [float(mpmath.ldexp(mpmath.exp(float(each)), info.nmant + 1)) for each in x]
     np.testing.assert_allclose(run("weight", dtype, x), expected, 2 * info.eps)
     assert_same(run("weight", dtype, [x[0] - 2, info.min, -np.inf, np.nan]), [0, 0, 0, np.nan])
+
+
+@each_dtype
+def test_exp_of_a_nonpositive_number_has_the_bits_of_exp(dtype):
+    (x,) = inputs_for("exp", dtype)
+    underflow = np.log(np.finfo(dtype).smallest_subnormal)
+    x = -np.abs(np.concatenate([x, np.linspace(0, 2 * underflow, 100_001), [np.inf, np.nan]], dtype=dtype))
+    np.testing.assert_array_equal(run("exp_of_nonpositive", dtype, x), run("exp", dtype, x), strict=True)

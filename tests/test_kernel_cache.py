@@ -58,8 +58,8 @@ def test_after_a_few_sizes_nothing_compiles_and_no_bit_changes(name, counts):
 
 def test_a_general_kernel_has_no_division_for_packed_arrays(counts, monkeypatch):
     kernels = []
-    lower = compiler.kernels._lower
-    monkeypatch.setattr(compiler.kernels, "_lower", lambda *a: kernels.append(lower(*a)) or kernels[-1])
+    lower = compiler.kernels.fusion_loops
+    monkeypatch.setattr(compiler.kernels, "fusion_loops", lambda *a: kernels.append(lower(*a)) or kernels[-1])
     fused = strict(lambda x: (x.reshape(-1, x.shape[-1]) + 1).reshape(x.shape) * x)
     for shape in [(5, 6, 70), (7, 11, 90), (13, 3, 101)]:
         fused(shaped(*shape))

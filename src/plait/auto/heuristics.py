@@ -22,7 +22,7 @@ from plait.auto.tiling import CACHE_BYTES, Tiling, choose_tiling, is_streamed
 from plait.cpu.target import Target
 from plait.graph.indexing import computation, domain
 from plait.graph.ir import Graph, Node, Reduce
-from plait.graph.reductions import REDUCTIONS
+from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
 from plait.schedule.axes import Origin
 from plait.schedule.schedule import Scheduler
 
@@ -30,6 +30,7 @@ _ROW_BUFFER_COST = 6  # of writing a value to a buffer in the cache and reading 
 _CHAIN = 16  # additions in float32 before a sum moves to float64
 _BLOCKS = 32  # the parts of a reduction that threads share; fixed, so that their number changes no bit
 _TRANSPOSED_TILE = (32, 4)  # in squares that are transposed in registers
+_SHORT_ROW = 4  # vectors
 _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 
@@ -51,6 +52,7 @@ def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Sch
     interleaved = [s[node] for node in rows if s[node].consumers]
     ahead = [] if cached else rows_to_load_ahead(fusion, group, tiling)
     position = 0
+    blocks: list[tuple[Node, int]] = []  # reductions over blocks of rows, and the position of these
     for batch in _batches(group):
         if len(batch) > len(s[batch[0]].siblings):
             s.group_reductions(s[node] for node in batch)
@@ -58,12 +60,16 @@ def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Sch
             member = _Member(Axes(s[batch[0]]), batch, group, tiling)
             member.schedule(alike=bool(interleaved), pipelined=bool(ahead))
             position = len(member.shared)
+            if tiling.ahead and member.welford and not cached:
+                blocks.append((batch[0], position + len(member.kept) + len(member.folded)))
     s.inline_most()
     for stage in interleaved:
         if stage.store_position < len(stage.axes):
             stage.compute_with(-1, best_effort=True)
     for node in ahead:
         load_ahead(s, node, position, tiling.widest)
+    for node, inside in blocks:
+        load_ahead(s, node.args[0], inside, tiling.widest, s[node].producers[:1])
     for output in fusion.outputs:
         stage = s[output.node]
         read_back = stage.consumers and not (stage.store_position and rows_fit)
@@ -105,7 +111,8 @@ class _Member:
         rows = [(REDUCTIONS[n.op.name], n.args[0].dtype) for n in batch if isinstance(n.op, Reduce)]
         self.drifts = any(row.drifts and dtype.kind == "f" for row, dtype in rows)
         self.welford = any(row.settles for row, _ in rows)
-        node, private = batch[0], group.private[batch[0]]
+        self.node = node = batch[0]
+        private = group.private[node]
         runs = {run: run.factors(node) for run in (*group.shared, *private)}
         self.axis = axes.expose(group.members[node].factors, runs)
         self.vector = vector = group.vector or vector_run(private)
@@ -154,8 +161,26 @@ class _Member:
         axes.mark(self.lane, ["vector"])
         copies = volume(self.short)
         if tiling.unroll and copies <= 2 * SHORT and copies * self.group.cost <= KERNEL_COST:
-            axes.mark(self.unrolled + self.chain * (self.welford and copies == 1), repeat("unroll"))
+            axes.mark(
+                self.unrolled + self.chain * (self.welford and copies == 1 and not tiling.ahead),
+                repeat("unroll"),
+            )
+        if copies == 1 and self.is_short_row():  # written out, its tail has a constant mask
+            axes.mark(self.loops[-2:-1], ["unroll"])
         self.factor(steps)
+
+    def is_short_row(self) -> bool:
+        vector, tiling = self.vector, self.tiling
+        if (
+            vector is None
+            or self.group.private[self.node] != [vector]
+            or not (tiling.unroll and tiling.outer)
+        ):
+            return False
+        return (
+            1 < vector.length / tiling.lanes(vector) <= _SHORT_ROW
+            and _SHORT_ROW * self.group.cost <= KERNEL_COST
+        )
 
     def split_vector(self, vector: Run) -> None:
         axes, tiling = self.axes, self.tiling
@@ -171,6 +196,9 @@ class _Member:
             if tiling.tile > tiling.lanes(vector):
                 steps, *self.middle = axes.split(steps, tiling.tile // tiling.lanes(vector))
             self.shared.append(steps)
+            if tiling.ahead and self.welford and tiling.lanes(vector) > 2 * tiling.native:
+                part, *self.lane = axes.split(self.lane[0], 2 * tiling.native)  # its state stays in registers
+                self.middle.append(part)
         else:
             (self.folded if vector.reduced else self.kept).append(steps)
 
@@ -181,7 +209,8 @@ class _Member:
             if streams := self.tiling.streams:
                 *self.chain, self.folded[-1] = self.axes.split(self.folded[-1], streams, inner=False)
             else:
-                self.folded[-1], *self.chain = self.axes.split(self.folded[-1], _CHAIN)
+                length = SHORT_CHAIN if self.tiling.ahead else _CHAIN  # Welford's states are dear to merge
+                self.folded[-1], *self.chain = self.axes.split(self.folded[-1], length)
             return self.chain + short * any(map(self.axes.reduced, self.lane))
         if short:
             outer, step = self.axes.split(short[-1], _CHAIN)

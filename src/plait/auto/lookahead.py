@@ -6,15 +6,17 @@ hardware's prefetchers cannot know what comes next.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from plait.auto.anchors import elements
 from plait.auto.groups import Group, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.auto.tiling import CACHE_BYTES, Tiling
 from plait.base.sizes import dense_strides
 from plait.graph.ir import Graph, Input, Node
-from plait.schedule.schedule import Scheduler
+from plait.schedule.schedule import Scheduler, Stage
 
-ROWS = 4  # of one task. Its last tick prefetches past its end, where the thread's next task begins
+ROWS = 4  # of one task, whose last tick prefetches past its end: there the thread's next task begins
 _SHORTEST_ROW = 512  # bytes. The pauses between shorter ones are too brief to stop the hardware
 _LEAST_BYTES = 2 << 20  # less is likely to be in the nearer caches
 
@@ -38,9 +40,12 @@ def _has_rows(node: Node, rows: int, length: int) -> bool:
     return elements(shape[:cut]) == rows and 0 not in strides and strides[cut:] == dense_strides(shape[cut:])
 
 
-def load_ahead(s: Scheduler, node: Node, position: int, lanes: int) -> None:
-    """Give an input a circular buffer at `position`, if its consumers' loops allow that."""
+def load_ahead(
+    s: Scheduler, node: Node, position: int, lanes: int, consumers: Sequence[Stage] | None = None
+) -> None:
+    """Give a value a circular buffer at `position`, if its consumers' loops allow that."""
     with s.attempt():
-        row = s[node].cache_after()
-        row.compute_at(row.consumers[0], position)
-        row.split(-1, lanes).parallelize(-1, "vector").circular_buffer(2)
+        row = s[node].cache_after(consumers)
+        row.compute_at(row.consumers[0], position).circular_buffer(2)
+        if all(axis.kind != "vector" for axis in row.axes):
+            row.split(-1, lanes).parallelize(-1, "vector")

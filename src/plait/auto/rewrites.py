@@ -11,6 +11,7 @@ from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
 from plait.base.dtypes import F32, F64, I64
 from plait.base.sizes import Shape, Size, Symbol, product, substitute
 from plait.graph.ir import Cast, Concat, Constant, Graph, Map, Node, Reduce, Reshape, SizeValue
+from plait.graph.ranges import is_along, kept_shape, shifted_axes
 from plait.graph.rewrites import simplify
 
 _MOST_PIECES = 32
@@ -80,12 +81,8 @@ def _deviations(total: Node, op: Reduce) -> tuple[Node, Node] | None:
     summed, count = map(_uncast, quotient.args)
     if summed.op != op or summed.args != (x,) or mean.shape != summed.shape or x.shape != deviation.shape:
         return None
-    aligned = (1,) * (len(x.shape) - len(centre.shape)) + centre.shape == _kept(x.shape, op)
-    return (x, mean) if aligned and _number(count) == product(x.shape[k] for k in op.axes) else None
-
-
-def _kept(shape: Shape, op: Reduce) -> Shape:
-    return tuple(1 if k in op.axes else n for k, n in enumerate(shape))
+    counts_all = _number(count) == product(x.shape[k] for k in op.axes)
+    return (x, mean) if counts_all and is_along(centre, x, op.axes) else None
 
 
 def _uncast(node: Node) -> Node:
@@ -102,26 +99,38 @@ def _number(node: Node) -> Size | float | None:
 
 def _welford(node: Node, x: Node, op: Reduce) -> list[Node]:
     """Siblings stand together, so both come at the first use. `simplify` merges their repetitions."""
-    siblings = [Node(replace(op, result=k), (x,), _kept(x.shape, op), node.dtype, node.line) for k in (0, 1)]
+    siblings = [
+        Node(replace(op, result=k), (x,), kept_shape(x.shape, op.axes), node.dtype, node.line) for k in (0, 1)
+    ]
     return [*siblings, replace(node, op=Reshape(), args=(siblings[op.result],))]
 
 
 # Dividing a row by its norm becomes one division and many multiplications. The reciprocal of a square
-# root neither overflows nor is denormal, and 0, infinity and NaN give what dividing gives.
+# root neither overflows nor is denormal, and 0, infinity and NaN give what dividing gives. The same holds
+# for a sum of exponentials whose largest is 1.
 
 
 def _divides_by_norm(node: Node) -> bool:
     if node.op != Map("divide") or node.dtype not in (F32, F64):
         return False
     root = node.args[1]
-    if root.op != Map("sqrt") or elements(root.shape) * 4 > elements(node.shape):
+    if elements(root.shape) * 4 > elements(node.shape):
         return False
+    if root.op != Map("sqrt"):
+        return _sums_shifted_exponentials(root.args[0] if isinstance(root.op, Reshape) else root)
     sources = [root]
     for _ in range(5):  # past a count, an epsilon and their casts
         sources = [arg for step in sources if isinstance(step.op, Map | Cast) for arg in step.args]
         if any(isinstance(step.op, Reduce) and step.op.name in ("sum", "welford") for step in sources):
             return True
     return False
+
+
+def _sums_shifted_exponentials(total: Node) -> bool:
+    """Whether it is `exp(x - x.max(axes)).sum(axes)`, which is NaN or from 1 to the number of terms."""
+    if not (isinstance(total.op, Reduce) and total.op.name == "sum" and total.args[0].op == Map("exp")):
+        return False
+    return shifted_axes(total.args[0].args[0]) == total.op.axes
 
 
 def _by_reciprocal(quotient: Node) -> list[Node]:

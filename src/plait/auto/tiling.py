@@ -9,7 +9,7 @@ from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
 from plait.graph.indexing import domain
-from plait.graph.ir import Graph, Node, Output, Reduce
+from plait.graph.ir import Cast, Graph, Input, Node, Output, Reduce
 from plait.graph.reductions import REDUCTIONS
 
 CACHE_BYTES = 1 << 19  # what a core can count on keeping between two passes
@@ -29,6 +29,7 @@ class Tiling:
     widest: int  # lanes in a vector of several registers, whose chains of instructions overlap
     tile: int  # elements of the shared vector loop that the members finish together; 0 for one vector
     streams: int  # rows of a tile that are read at once, from places far apart; 0 for neighbouring rows
+    ahead: bool  # neighbouring rows of a tile are reduced in blocks, each loaded during the one before
     transposed: Run | None  # a shared loop along which an input is contiguous, though vectors are not
     outer: bool  # threads share the shared loops, rather than each member's own
     unroll: bool  # short loops are worth writing out
@@ -42,18 +43,21 @@ class Tiling:
 def choose_tiling(group: Group, target: Target) -> Tiling:
     size, vector = group.largest.size, group.vector
     # What is computed once for a row, such as the float64 division of a mean, does not narrow the vectors.
-    parts = {node for member in group.members.values() for node in member.cone}
-    widths = [n.dtype.itemsize for n in parts if n is group.largest.node or 2 * elements(domain(n)) >= size]
+    costs = {node: cost for member in group.members.values() for node, cost in member.cone.items()}
+    parts = [n for n in costs if n is group.largest.node or 2 * elements(domain(n)) >= size]
+    widths, cost = [n.dtype.itemsize for n in parts], sum(costs[n] for n in parts)
     itemsize = max(widths)
     native = min(target.vector_bytes // itemsize, 32)
     own = volume(group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
-    widest = native * (1 if group.cost > _HEAVY else 2 if group.cost > _LIGHT or across_short_rows else 4)
-    welford = any(isinstance(node.op, Reduce) and REDUCTIONS[node.op.name].settles for node in group.members)
+    widest = native * (1 if group.cost > _HEAVY else 2 if cost > _LIGHT or across_short_rows else 4)
+    reductions = {node: node.op for node in group.members if isinstance(node.op, Reduce)}
+    welford = any(REDUCTIONS[op.name].settles for op in reductions.values())
     if welford:  # its state fills the registers, so a vector is just a cache line
         widest = max(native, _LINE // min(widths))
     tasks = volume(run for run in group.shared if run is not vector)
     tile = streams = 0
+    ahead = False
     if vector is not None:
         if own > 2 * SHORT and _large_arrays(group):
             fitting = [
@@ -64,7 +68,8 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
             ]
             tile = fitting[0] if fitting and own <= _TALL else min(_WIDE_TILE, _covering(vector.length))
             # The hardware prefetches along several distant rows, but not back and forth among near ones.
-            if tile > widest:
+            ahead = tile > widest and welford and all(map(_is_welford_of_input, reductions))
+            if tile > widest and not ahead:
                 streams = (16 if welford else 8) // (1 if len(_large_arrays(group)) <= 2 else 2)
         tasks *= -(-vector.length // (tile or widest))
     transposed = _transposed(group)
@@ -72,7 +77,15 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
     tiny = size <= SMALL // 8
     unroll = not tiny and (group.cost <= _LIGHT or transposed is None)
     outer = tasks >= ENOUGH_TASKS or size <= SMALL
-    return Tiling(native, widest if tiny else native, widest, tile, streams, transposed, outer, unroll)
+    return Tiling(native, widest if tiny else native, widest, tile, streams, ahead, transposed, outer, unroll)
+
+
+def _is_welford_of_input(node: Node) -> bool:
+    assert isinstance(node.op, Reduce)
+    (operand,) = node.args
+    return node.op.name == "welford" and isinstance(
+        (operand.args[0] if isinstance(operand.op, Cast) else operand).op, Input
+    )
 
 
 def _covering(length: int) -> int:

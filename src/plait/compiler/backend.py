@@ -39,6 +39,6 @@ def _for_target(kernel: Kernel, target: Target, shape_loops: Callable[[Kernel], 
     if target.simulated:
         kernel = shape_loops(inline_iterations(kernel))
     else:
-        kernel = spread_prefetches(shape_loops(lower_async(kernel)), target)
+        kernel = spread_prefetches(shape_loops(lower_async(kernel, target)), target)
     verify_kernel(kernel)
     return kernel

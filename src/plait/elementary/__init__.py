@@ -24,6 +24,7 @@ _UNARY: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
+    "exp_of_nonpositive": exponential.exp_of_nonpositive,
     "weight": exponential.weight,
     "log": logarithm.log,
     "log2": logarithm.log2,

@@ -55,13 +55,23 @@ def weight(x: Expr) -> Expr:
 
     That factor lifts every denormal exp(x) into the normal range, so it takes a third fewer instructions.
     """
-    form = format_of(x)
-    offset = form.bias + form.fraction_bits + 1
+    return _lifted(x, format_of(x).fraction_bits + 1, 1)
+
+
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """The very bits of `exp`, as cheaply as a weight: the polynomial takes the factor out again."""
+    lift = 2 * format_of(x).fraction_bits
+    return _lifted(x, lift, 2.0**-lift)
+
+
+def _lifted(x: Expr, lift: int, gain: float) -> Expr:
+    """exp(x) 2**lift gain for x <= 0, where the gain is a power of two."""
+    offset = format_of(x).bias + lift
     x = at_least(x, -offset * LN2)  # where the exponent field, and so the result, is 0
     n, shifted = nearest(x, 1 / LN2, offset)
     high, low = constants("ln2", x)
     r = fma(n, -low, fma(n, -high, x))
-    return polynomial(r, (1, 1, *constants("exp", x))) * exponent_from(shifted)
+    return polynomial(r, [c * gain for c in (1, 1, *constants("exp", x))]) * exponent_from(shifted)
 
 
 def exp2(x: Expr) -> Expr:

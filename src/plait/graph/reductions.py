@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,6 +64,19 @@ def _by(name: str, op: str, neutral: Callable[[DType], Number]) -> Reduction:
         lambda dtype: (const(neutral(dtype), dtype),),
         lambda a, b: (scalar_form(op, a + b, a[0].dtype),),
     )
+
+
+def _extreme(name: str, op: str, neutral: Callable[[DType], Number]) -> Reduction:
+    """A NaN in the state stays, and a new one sets all its bits, which is cheaper than selecting it."""
+    plain = _by(name, op, neutral)
+
+    def combine(old: State, new: State) -> State:
+        if old[0].dtype not in (F32, F64):
+            return plain.combine(old, new)
+        bits = prim(name, new[0], old[0]).bitcast(np.dtype(f"i{old[0].dtype.itemsize}"))
+        return (select(new[0].ne(new[0]), -1, bits).bitcast(old[0].dtype),)
+
+    return replace(plain, combine=combine)
 
 
 def _position_of(
@@ -147,8 +160,8 @@ REDUCTIONS: dict[str, Reduction] = {
     for row in (
         Reduction("sum", lambda dtype: (const(0, dtype),), _add, drifts=True),
         _by("prod", "multiply", lambda dtype: 1),
-        _by("max", "maximum", _least),
-        _by("min", "minimum", _greatest),
+        _extreme("max", "maximum", _least),
+        _extreme("min", "minimum", _greatest),
         _by("any", "logical_or", _least),
         _by("all", "logical_and", _greatest),
         _position_of("argmax", lambda a, b: a > b, _least),

@@ -7,13 +7,16 @@ from dataclasses import replace
 from itertools import cycle
 from types import MappingProxyType
 
+from plait import elementary
 from plait.base.dag import postorder
 from plait.base.dtypes import DType
 from plait.base.sizes import Shape, Size, Symbol, as_atom, at_most, dense_strides, dot, product, substitute
 from plait.graph.constants import constant_value
+from plait.graph.formulas import widen
 from plait.graph.indexing import Element, piece_starts, result_dimensions
 from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
 from plait.graph.ops import scalar_form
+from plait.graph.ranges import shifted_axes
 from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
 from plait.loops.expr import Buffer, Expr, holds, index, load, select
 from plait.loops.ir import (
@@ -283,6 +286,9 @@ class _Lowering:
                 return constant_value(constant, dtype)
             case SizeValue(size):
                 return index(size)
+            case Map("exp") if shifted_axes(element.node.args[0]) is not None:
+                wide = widen(args[0])
+                return elementary.function("exp_of_nonpositive", wide.dtype)(wide).cast(dtype)
             case Map(name):
                 return scalar_form(name, tuple(args), dtype)
             case Cast():

@@ -269,10 +269,14 @@ class Stage:
             staging.recompute(self._flow, self._node)
         return self
 
-    def cache_after(self) -> Stage:
-        """A new stage that copies this one, and that its consumers read instead."""
-        with self._scheduler.step(self, "cache_after"):
-            made = staging.cache_after(self._flow, self._node)
+    def cache_after(self, consumers: Iterable[Stage] | None = None) -> Stage:
+        """A new stage that copies this one, and that its consumers read instead: all, or those given."""
+        if consumers is not None and not isinstance(consumers, Iterable):
+            raise self._error(f"expected a list of stages, not {consumers!r}")
+        chosen = None if consumers is None else tuple(consumers)
+        with self._scheduler.step(self, "cache_after", *([] if chosen is None else [chosen])):
+            nodes = None if chosen is None else [self._scheduler.node_of(stage) for stage in chosen]
+            made = staging.cache_after(self._flow, self._node, nodes)
         return self._made(made)
 
     def cache_before(self) -> Stage:

@@ -44,15 +44,20 @@ def _refuse_partial(flow: Flow, node: Node) -> None:
         raise flow.error(node, "it holds an unfinished reduction, which cannot be cached")
 
 
-def cache_after(flow: Flow, node: Node) -> Node:
+def cache_after(flow: Flow, node: Node, consumers: Collection[Node] | None = None) -> Node:
     _refuse_partial(flow, node)
-    if not any(node in nest.args for nest in flow.nests.values()):
+    users = {user for user, nest in flow.nests.items() if node in nest.args}
+    if consumers is not None:
+        for other in (consumer for consumer in consumers if consumer not in users):
+            raise flow.error(node, f"it is not an operand of {flow.describe(other)}")
+        users &= {sibling for consumer in consumers for sibling in flow[consumer].siblings}
+    if not users:
         raise flow.error(node, "it has no consumer to read a cache", "Use cache_before.")
     cache, name = _fresh(flow, node, "cache")
     changes = {
         user: [(user, replace(nest, args=tuple(cache if arg is node else arg for arg in nest.args)))]
         for user, nest in flow.nests.items()
-        if node in nest.args
+        if user in users
     }
     changes[node] = [(node, flow[node]), (cache, Nest.plain(cache, name, Cast(), (node,), node.shape))]
     _insert(flow, changes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from plait.base.sizes import Size, Symbol, at_most, bounds, linear, substitute, symbols
+from plait.base.sizes import Size, Symbol, at_most, bounds, linear, product, substitute, symbols
 from plait.base.source import Line
 from plait.loops.expr import Buffer, Expr, Index, Load, index, subexpressions
 from plait.loops.ir import Bind, Block, For, If, Nested, Prefetch, Statement, Store, expressions, windows
@@ -26,6 +26,10 @@ class Footprint:
     @property
     def symbols(self) -> frozenset[Symbol]:
         return symbols(self.base, self.length, *[size for axis in self.axes for size in axis])
+
+    @property
+    def bytes(self) -> Size:
+        return self.length * product(extent for extent, _ in self.axes) * self.buffer.dtype.itemsize
 
     def at(self, values: Mapping[Symbol, Size]) -> Footprint:
         axes = tuple((substitute(extent, values), substitute(stride, values)) for extent, stride in self.axes)

@@ -10,10 +10,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from plait.base.sizes import Size, Symbol, applications, dot, linear, substitute, symbols
+from plait.base.sizes import Size, Symbol, substitute, symbols
 from plait.cpu.prefetch.footprints import LINE, Footprint, footprints
-from plait.cpu.prefetch.spreading import at_once, typical_bytes
-from plait.loops.expr import Buffer, Call, Expr, Index, Load, index, load, rewrite, subexpressions
+from plait.cpu.prefetch.in_place import in_place
+from plait.cpu.prefetch.spreading import at_once
+from plait.cpu.prefetch.work import Work
+from plait.cpu.target import Target
+from plait.loops.expr import Buffer, Call, Index, subexpressions
 from plait.loops.ir import (
     Accumulate,
     Allocate,
@@ -26,16 +29,13 @@ from plait.loops.ir import (
     Issue,
     Kernel,
     Statement,
-    Store,
     Wait,
     While,
     allocate,
     expressions,
     is_block,
     map_blocks,
-    map_expressions,
     walk,
-    windows,
 )
 from plait.loops.substitute import relocate
 from plait.pipeline import inline_iterations
@@ -43,11 +43,12 @@ from plait.pipeline.accesses import accesses, allocations
 from plait.pipeline.rings import Ring
 
 
-def lower_async(kernel: Kernel) -> Kernel:
+def lower_async(kernel: Kernel, target: Target) -> Kernel:
     statements = list(walk(kernel.body))
     if any(isinstance(statement, Issue | Commit | Wait) for statement in statements):
         copies = {ring: s.body for s in statements if isinstance(s, Issue) for ring in _filled_rings(s)}
-        kernel = replace(kernel, body=_Lowering(copies).block(kernel.body, None, {}, []))
+        lowering = _Lowering(copies, Work.of(kernel, target.vector_bytes))
+        kernel = replace(kernel, body=lowering.block(kernel.body, None, {}, []))
     return inline_iterations(kernel)
 
 
@@ -68,8 +69,8 @@ def _filled_rings(issue: Issue) -> list[Ring]:
 class _Lowering:
     """`copies` has the statements that fill each ring that the CPU does without."""
 
-    def __init__(self, copies: Mapping[Ring, Block]) -> None:
-        self.copies = copies
+    def __init__(self, copies: Mapping[Ring, Block], work: Work) -> None:
+        self.copies, self.work = copies, work
 
     def block(
         self, block: Block, loop: For | None, known: Mapping[Symbol, Size], ahead: list[Footprint]
@@ -101,10 +102,10 @@ class _Lowering:
         ahead: list[Footprint] = []
         body = self.block(loop.body, None if is_block(loop.kind) else loop, {}, ahead)
         if not body:  # a prologue
-            return replace(loop, body=at_once(ahead, loop.line))
+            return replace(loop, body=at_once(ahead, loop.line, self.work))
         if ahead:
             plain = inline_iterations(Kernel((), (), body)).body
-            ahead += [each.at({loop.var: loop.var.size + 1}) for each in _allocating_stores(plain)]
+            ahead += [each.at({loop.var: loop.var.size + 1}) for each in self.allocating_stores(plain)]
         inner = {s.symbol for s in walk(body) if isinstance(s, Bind)}
         # Even past the last iteration: that is often where the next run of this loop begins.
         wanted = [each for each in ahead if loop.var in each.symbols and inner.isdisjoint(each.symbols)]
@@ -117,7 +118,7 @@ class _Lowering:
         reads = [each for each in footprints(issue.body) if not each.write]
         if rings := _filled_rings(issue):
             if loop is None or loop.var not in symbols(known.get(rings[0].var, 0)):
-                return at_once(reads, issue.line)
+                return at_once(reads, issue.line, self.work)
             ahead += [each.at(known) for each in reads]
             return ()
         if loop is not None:
@@ -135,7 +136,7 @@ class _Lowering:
                 each: (tile, -each.offset) for each, tile in zip(rings, tiles, strict=True)
             }
             copy, rest = relocate(self.copies[ring], back), relocate(block[position:], back)
-            direct = _in_place(copy, tiles[0], rest) if len(tiles) == 1 else None
+            direct = in_place(copy, tiles[0], rest) if len(tiles) == 1 else None
             block = (*block[:position], *(direct or (*copy, *rest)))
             kept += () if direct else tiles
         return allocate(kept, block)
@@ -148,62 +149,7 @@ class _Lowering:
                         return position, ring
         return None
 
-
-def _allocating_stores(block: Block) -> list[Footprint]:
-    """A store that misses the cache must read its line first, unless it is streamed."""
-    return [
-        each
-        for each in footprints(block)
-        if each.write and not each.buffer.streamed and typical_bytes(each) >= LINE
-    ]
-
-
-def _in_place(copy: Block, tile: Buffer, readers: Block) -> Block | None:
-    """The readers with the source in the place of `tile`, if `copy` is plain loops and that is as cheap."""
-    nest = list(walk(copy))
-    match [s for s in nest if not isinstance(s, For | If | Allocate)]:
-        case [
-            Store(_, Index(lanes=1, base=to), Load(buffer=source, args=(Index(lanes=1, base=base),)), None)
-        ]:
-            pass
-        case _:
-            return None
-    counters = [s.var for s in nest if isinstance(s, For)]
-    steps: list[tuple[Size, Size]] = []  # in the tile and in the source, outermost first
-    for var in counters:
-        ours, theirs = linear(to, var), linear(base, var)
-        if ours is None or theirs is None or not symbols(ours[0], theirs[0]).isdisjoint(counters):
-            return None
-        to, base = ours[1], theirs[1]
-        if steps and steps[-1][0] * theirs[0] == steps[-1][1] * ours[0]:
-            steps.pop()
-        steps.append((ours[0], theirs[0]))
-
-    def address(at: Size) -> Size:
-        digits = []
-        for step, _ in steps:
-            digits.append(at // step)
-            at -= digits[-1] * step
-        return base + dot(digits, [step for _, step in steps])
-
-    done: dict[Expr, Expr] = {}
-    for statement in walk(readers):
-        if any(window.array.buffer is tile for window in windows(statement)):
-            return None
-        for expr in subexpressions(*expressions(statement)):
-            if isinstance(expr, Load) and expr.buffer is tile:
-                at, *mask = expr.args
-                if not isinstance(at, Index) or at.lanes > 1:
-                    return None
-                there = address(at.base - to)
-                if not {*applications(there)} <= {*applications(at.base), *applications(base)}:
-                    return None
-                done[expr] = load(source, index(there), *mask)
-
-    def redirect(block: Block) -> Block:
-        return tuple(
-            map_blocks(map_expressions(s, lambda root: rewrite(root, lambda expr: expr, done)), redirect)
-            for s in block
-        )
-
-    return redirect(readers)
+    def allocating_stores(self, block: Block) -> list[Footprint]:
+        """A store that misses the cache must read its line first, unless it is streamed."""
+        stores = [each for each in footprints(block) if each.write and not each.buffer.streamed]
+        return [each for each in stores if self.work.typical(each.bytes) >= LINE]
