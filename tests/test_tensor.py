@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -231,8 +232,8 @@ def test_fused_functions_give_what_they_are_given():
         np.testing.assert_allclose(result, expected, rtol=1e-6)
     assert type(softmax(A)) is np.ndarray
     both = plait.fuse(lambda d, b: {"sum": (d["a"] + b).sum(), "view": d["a"].T, "b": b, "n": 3}, strict=True)
-    for b in (A, torch.ones(4, 16), jnp.ones((4, 16))):
-        result = both({"a": t}, b)
+    for target, b in itertools.product(("cpu", "eager"), (A, torch.ones(4, 16), jnp.ones((4, 16)))):
+        result = both.on(target)({"a": t}, b)
         assert [type(item) for item in result.values()] == [plait.Tensor] * 3 + [int]
         assert address(result["view"]) == address(t)
 

@@ -17,7 +17,7 @@ import numpy as np
 from plait import launched
 from plait.base.errors import FallbackWarning, TraceError
 from plait.base.events import name_of
-from plait.base.source import Line, user_line
+from plait.base.source import Line, namesake, user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
 from plait.capture.mirror import History, Inlined
@@ -127,9 +127,7 @@ class Fused(Inlined, Overloaded[P, R]):
 
     def __reduce__(self) -> Any:
         """By name if it is a decorated definition, as for a function, and never with its machine code."""
-        found: Any = inspect.getmodule(self.__wrapped__)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
+        found = namesake(self.__wrapped__)
         return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))
 
     def _go_to(self, function: Callable[..., Any]) -> None:
@@ -180,8 +178,7 @@ class Fused(Inlined, Overloaded[P, R]):
         """Every call that the last entry does not fit."""
         if current() is not None:
             return self.__wrapped__(*args, **kwargs)
-        launching = first_promise((args, kwargs)) is not None  # There is no plain form to fall back to.
-        if self._chosen_target() == "eager" and not launching:
+        if self._chosen_target() == "eager" and first_promise((args, kwargs)) is None:
             return self._plain(args, kwargs)
         key, traces = (_key(args), _key(kwargs)), 0
         while True:
@@ -190,6 +187,7 @@ class Fused(Inlined, Overloaded[P, R]):
                 if (result := entry.probe(*args, **kwargs)) is not MISSING:
                     self._go_to(entry.enter)
                     return result
+            launching = first_promise((args, kwargs)) is not None  # then there is no falling back
             with self._lock(launching):
                 if self._entries.get(key, ()) is not tried:
                     continue  # another thread has made an entry meanwhile

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import BF16, SHORT_NAMES
-from plait.streams.host import byte_strides, is_ready, made_ready, map_leaves
-from plait.streams.tensor import Tensor, wrapped
+from plait.streams.host import byte_strides, is_ready, leaves_of, made_ready, map_leaves
+from plait.streams.tensor import Tensor, tensor, wrapped
 from plait.streams.tensor import to_torch as to_tensor
 
 __all__ = [
@@ -90,22 +90,25 @@ def prepared(array: Any) -> Any:
 
 def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The function as NumPy runs it: on ndarrays in place of tensors, if all of them allow that."""
-    tensors: dict[int, Any] = {}
-
-    def note(leaf: Any) -> Any:
-        return tensors.setdefault(id(leaf), leaf) if type(leaf) is Tensor or is_tensor(leaf) else leaf
-
-    map_leaves(note, (args, kwargs))
-    ours = any(type(tensor) is Tensor for tensor in tensors.values())
-    obstacles = [found for t in tensors.values() if type(t) is not Tensor and (found := _tensor_obstacle(t))]
-    if obstacles and ours:
-        raise TypeError(f"{obstacles[0][0]} cannot be used with a plait.Tensor. {obstacles[0][1]}")
-    if obstacles or not tensors:
+    leaves = leaves_of((args, kwargs))
+    theirs = [leaf for leaf in leaves if is_tensor(leaf)]
+    found = next(filter(None, map(_tensor_obstacle, theirs)), None)
+    if Tensor in map(type, leaves):
+        if found and all(leaf.is_cpu for leaf in theirs):
+            raise TypeError(f"{found[0]} cannot be used with a plait.Tensor. {found[1]}")
+        return _run_on_tensors(function, leaves, args, kwargs)
+    if found or not theirs:
         return function(*args, **kwargs)
-    views = {key: view_of(tensor) for key, tensor in tensors.items()}
-    given = {id(view): tensors[key] for key, view in views.items() if type(tensors[key]) is Tensor}
+    views = {id(leaf): view_of(leaf) for leaf in theirs}
     args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
-    result = function(*args, **kwargs)
-    return map_leaves(
-        (lambda leaf: given[id(leaf)] if id(leaf) in given else wrapped(leaf)) if ours else to_tensor, result
-    )
+    return map_leaves(to_tensor, function(*args, **kwargs))
+
+
+def _run_on_tensors(function: Callable[..., Any], leaves: list[Any], args: Any, kwargs: Any) -> Any:
+    """Beside a Tensor, any other library's array counts as one. One that is returned stays itself."""
+    shared = [x for x in leaves if hasattr(type(x), "__dlpack__") and not isinstance(x, np.ndarray)]
+    tensors = {id(leaf): tensor(leaf) for leaf in shared}
+    views = {key: each.numpy() for key, each in tensors.items()}
+    given = {id(views[key]): each for key, each in tensors.items()}
+    args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
+    return map_leaves(lambda x: given[id(x)] if id(x) in given else wrapped(x), function(*args, **kwargs))

@@ -25,18 +25,19 @@ def refuse_write(what: str) -> WriteError:
 class Failure:
     """All results that depend on the launch share it. Their streams list it until it has been raised."""
 
-    __slots__ = ("_lists", "_traceback", "error", "line", "mentioned", "raised")
+    __slots__ = ("_lists", "_released", "_traceback", "error", "line", "mentioned", "raised")
 
     def __init__(self, error: BaseException, line: Line | None) -> None:
         self.error, self.line, self._traceback = error, line, error.__traceback__
-        self.raised = self.mentioned = False
+        self.raised = self.mentioned = self._released = False
         self._lists: list[dict[Failure, None]] = []
         if line is not None:
             _add_note(error, f"The launch came from {line.quote()}")
 
     def release_locals(self) -> None:
         """A traceback would keep the launch's arguments and temporaries for as long as any result lives."""
-        pending, seen = [self.error], set()
+        pending = [] if self._released else [self.error]  # Later, it may have the frames of who raised it.
+        self._released, seen = True, set()
         while pending:
             if id(error := pending.pop()) in seen:
                 continue

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from plait.base import events
 from plait.base.errors import LaunchError
-from plait.base.source import user_line
+from plait.base.source import namesake, user_line
 from plait.streams import results
 from plait.streams.devices import CPU
 from plait.streams.dispatch import first_promise, is_host_array, launch
@@ -130,10 +129,9 @@ class Op(Overloaded[P, R]):
 
     def __reduce__(self) -> Any:
         """By name if it is a decorated definition, as for a function."""
-        found: Any = inspect.getmodule(self.__wrapped__)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (Op, (self.__wrapped__, self._out))
+        return (
+            self.__qualname__ if namesake(self.__wrapped__) is self else (Op, (self.__wrapped__, self._out))
+        )
 
 
 @overload
