@@ -1,6 +1,8 @@
 """A softmax between two products runs as flash attention, with NumPy's results."""
 
 import math
+import os
+import random
 import tracemalloc
 
 import numpy as np
@@ -29,7 +31,7 @@ def check(fn, *args, kernels=1, tolerance=2e-5):
     fused = strict(fn)
     text = fused.explain(*args)
     assert text.count("flash attention") == 1
-    assert text.count("\nkernel") == kernels
+    assert kernels in (None, text.count("\nkernel"))
     result, expected = fused(*args), fn(*args)
     assert result.dtype == expected.dtype
     np.testing.assert_allclose(result.astype("f8"), expected.astype("f8"), tolerance, tolerance, strict=True)
@@ -210,6 +212,41 @@ def test_what_only_looks_like_attention(fn):
     assert "flash" not in fused.explain(Q, K, V)
     for result, expected in zip(fused(Q, K, V), fn(Q @ K.mT / 4, V), strict=True):
         np.testing.assert_allclose(result, expected, 1e-4, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PLAIT_TEST_EXAMPLES", "120")) // 15))
+def test_random_shapes_layouts_and_masks(seed):
+    rng = random.Random(seed)
+    heads, m, n = rng.choice([1, 2, 5]), rng.choice([8, 17, 70, 130]), rng.choice([33, 64, 96, 290])
+    d, columns = rng.choice([2, 16, 40, 100]), rng.choice([1, 7, 64, 70])
+
+    def array(*shape):
+        order = rng.sample(range(3), 3)
+        x = normal(*[shape[axis] for axis in order], seed=rng.getrandbits(16)).transpose(np.argsort(order))
+        return np.flip(x, rng.randrange(3)) if rng.random() < 0.3 else x
+
+    def shared(extent):
+        return rng.choice([1, extent])
+
+    q, k, v = array(heads, m, d), array(shared(heads), n, d), array(shared(heads), n, columns)
+    mask = array(shared(heads), shared(m), n)
+    mask[..., rng.randrange(n) : rng.randrange(2 * n)] = -5
+    v[0, rng.randrange(n), 0] = rng.choice([0, 0, INF, NAN])
+    apply = rng.choice(
+        [
+            lambda s, mask: s + mask,
+            lambda s, mask: np.where(mask > -1, s, -INF),
+            lambda s, mask: (
+                s + np.where(mask > -1, 0, -1e5).astype("f4") * (mask.max(-1, keepdims=True) > -1)
+            ),
+        ]
+    )
+    spelling = SPELLINGS[rng.choice(["plain", "divided last", "transposed", "promoted"])]
+
+    def attention(q, k, v, mask):
+        return spelling(apply(q @ k.mT / d**0.5, mask), v) * 2 + q[..., :1]
+
+    check(attention, q, k, v, mask, kernels=None)
 
 
 def test_one_program_takes_every_size():

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_info
 from tracing import agree, cases, compiled
 
 import plait
+import plait.lang as pl
 from plait import compiler
 from plait.graph.ir import Library
 from plait.library import fusions
@@ -388,3 +389,55 @@ def test_random_products_with_random_strides_and_neighbours(seed):
         return [values[k] for k in picks]
 
     assert_same(strict(picked)(*args), picked(*args))
+
+
+@plait.kernel("(m,n)->(m,n),(m,n)")
+def accumulate(x, total, negated):
+    tile = pl.load(x, (0, 0), (12, 12))
+    pl.store(total, (0, 0), pl.load(total, (0, 0), (12, 12)) + tile)
+    pl.store(negated, (0, 0), -tile[:6])
+
+
+def updated(a, b):
+    total = b.copy("F")
+    accumulate(a, total, np.zeros_like(a))
+    return total
+
+
+LINKS = [
+    lambda a, b: a @ b % 5,
+    lambda a, b: np.sign(a) @ np.sign(b),
+    lambda a, b: (a + b) % 7,
+    lambda a, b: np.maximum(a, b),
+    lambda a, b: a.T,
+    lambda a, b: a[::-1],
+    lambda a, b: a.reshape(3, 4, 12).swapaxes(0, 1).reshape(12, 12),
+    lambda a, b: np.minimum(a, b.max(0)),
+    lambda a, b: np.broadcast_to(a.sum() % 3, (12, 12)),
+    lambda a, b: np.sign(a @ b[0]) + b,
+    lambda a, b: accumulate(a)[1],
+    updated,
+]
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+def test_random_networks_of_products_reductions_and_kernels(seed):
+    rng = random.Random(seed)
+    links = [(rng.choice(LINKS), -rng.randint(1, min(k, 4)), rng.randrange(k)) for k in range(2, 12)]
+    picks = [*rng.sample(range(12), 2), -1]
+
+    def network(*values):
+        for link, first, second in links:
+            values += (link(values[first], values[second]),)
+        return [values[k] for k in picks]
+
+    args = [strided(rng, (12, 12), "f4") for _ in range(2)]
+    assert_same(strict(network)(*args), network(*args))
+
+
+def test_a_kernel_updates_a_temporary_in_its_own_order_and_leaves_its_source():
+    def fn(x):
+        return (y := x * 2), updated(x, y), y.sum(0)
+
+    assert agree(fn, whole(12, 12), how=compiled)
+    assert "the kernel accumulate()" in strict(fn).explain(whole(12, 12))

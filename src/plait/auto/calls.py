@@ -8,7 +8,7 @@ from functools import partial
 
 from plait.auto.anchors import SMALL, elements, guess
 from plait.auto.products import Fused
-from plait.auto.windows import Reader, Storage, Window, axis_symbols
+from plait.auto.windows import Order, Reader, Storage, Window, axis_symbols
 from plait.base.dtypes import F32, F64
 from plait.base.sizes import Shape, Symbol, at_most, dense_strides, symbols
 from plait.graph.indexing import Element, domain, operands
@@ -37,13 +37,14 @@ def fuse_call(storage: Storage, args: Sequence[Node], results: Sequence[Node]) -
                 tuple(s if n == 1 else next(steps) for n, s in zip(arg.shape, packed, strict=True)),
             )
         )
-    return _called(inputs, results)
+    return _called(inputs, results, [storage.order(node) for node in results])
 
 
-def _called(inputs: Sequence[tuple[Window, Shape, Shape]], results: Sequence[Node]) -> Fused:
+def _called(
+    inputs: Sequence[tuple[Window, Shape, Shape]], results: Sequence[Node], orders: Sequence[Order]
+) -> Fused:
     args = tuple(Node(Input(strides), (), shape, window.node.dtype) for window, shape, strides in inputs)
     calls = tuple(replace(node, args=args) for node in results)
-    orders = [tuple(range(len(node.shape))) for node in results]
     fusion = Graph(args, args + calls, tuple(map(Output, calls, orders)))
     return Fused(fusion, tuple(window for window, _, _ in inputs), dict(zip(results, orders, strict=True)))
 
@@ -101,5 +102,5 @@ def as_blas_call(storage: Storage, node: Node) -> Fused | None:
             return None
         name, reason = "BLAS syrk", "a matrix times its own transpose is symmetric, which saves half the work"
     routine = Library(name, partial(blas.product, tuple(map(guess, node.shape))), reason)
-    fused = _called(inputs, [replace(node, op=Call(routine, ((node.shape, node.dtype),)))])
-    return replace(fused, writes={node: storage.order(node)})
+    call = replace(node, op=Call(routine, ((node.shape, node.dtype),)))
+    return replace(_called(inputs, [call], [storage.order(node)]), writes={node: storage.order(node)})

@@ -17,7 +17,7 @@ from plait.base.dag import postorder
 from plait.base.dtypes import FLOATS, DType
 from plait.base.sizes import Shape, Symbol, as_atom, dense_strides, exact_quotient, substitute
 from plait.graph.indexing import Element
-from plait.graph.ir import Call, Cast, Contract, Graph, Input, Map, Node, Operation, Output, View
+from plait.graph.ir import Call, Cast, Contract, Graph, Input, Map, Node, Operation, Output, View, call_of
 from plait.graph.rewrites import multiply_and_sum, simplify
 
 _LONGEST_PATTERN = 96  # nodes from the first product of attention to its result
@@ -45,8 +45,13 @@ def partition(graph: Graph) -> Partition:
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
     stored = [node for node in storage.orders if node not in storage.results and node not in graph.inputs]
-    updated = [(task, node) for task in tasks for node in task.inputs[len(task.offsets) :]]
-    rest = _remainder(storage, results, stored, [node for _, node in updated])
+    updated = [
+        Output(start, task.fusion.outputs[k].order)
+        for task in tasks
+        if (call := call_of(task.fusion))
+        for k, start in zip(call.updated, task.inputs[len(task.offsets) :], strict=True)
+    ]
+    rest = _remainder(storage, results, stored, updated)
     names = dict(zip((*graph.inputs, *results), rest.inputs, strict=True))
     names |= zip(stored, [output.node for output in rest.outputs], strict=False)
     copies = iter(output.node for output in rest.outputs[len(stored) :])
@@ -59,7 +64,7 @@ def partition(graph: Graph) -> Partition:
     return Partition(graph, rest.inputs[: len(graph.inputs)], outputs, tuple(segment(rest, renamed)), orders)
 
 
-def _remainder(storage: Storage, results: list[Node], stored: list[Node], updated: list[Node]) -> Graph:
+def _remainder(storage: Storage, results: list[Node], stored: list[Node], updated: list[Output]) -> Graph:
     """The graph for ordinary kernels. It is given `results`, and gives `stored` and copies of `updated`."""
     new: dict[Node, Node] = {}
     nodes: list[Node] = []
@@ -77,7 +82,7 @@ def _remainder(storage: Storage, results: list[Node], stored: list[Node], update
         else:
             new[old] = emit(old.op, args, old.shape, old.dtype)
     outputs = [Output(new[node], storage.order(node)) for node in stored]
-    outputs += [Output(new[node], tuple(range(len(node.shape)))) for node in updated]
+    outputs += [replace(output, node=new[output.node]) for output in updated]
     inputs = tuple(new[node] for node in (*storage.graph.inputs, *results))
     rest = rewrite_for_speed(simplify(Graph(inputs, tuple(nodes), tuple(outputs))))
     # A kernel changes these in place, so nothing else may read them.

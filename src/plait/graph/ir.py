@@ -137,7 +137,7 @@ class Native:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Result `index` of a routine, in C order. Nodes that differ only in `index` are one call.
+    """Result `index` of a routine. Nodes that differ only in `index` are one call.
 
     A kernel's results start as zeros, but for those in `updated`, which start as the last arguments.
     """

@@ -78,17 +78,21 @@ def _caller(call: LibraryCall, results: Sequence[Allocation], sizes: Mapping[Sym
     def run(*arrays: _Array) -> tuple[_Array, ...]:
         with np.errstate(all="ignore"):
             found = call.function(*[_view(array, *view) for array, view in zip(arrays, views, strict=True)])
-        # Kernels check no bounds, so nothing may reach them but what they were compiled for. A view of an
-        # argument is read-only, and so is copied.
-        fresh = tuple(
-            np.require(x, None, ["C", "A", "W", "E"])
-            for x in (found if isinstance(found, tuple) else (found,))
-        )
+        # Kernels check no bounds, so nothing may reach them but what they were compiled for.
+        fresh = [np.asarray(x) for x in (found if isinstance(found, tuple) else (found,))]
         if (given := [(x.shape, x.dtype) for x in fresh]) != expected:
             raise ShapeError(f"a library call should give arrays of {expected}, but gave {given}")
-        return fresh
+        return tuple([_packed(x, result.order) for x, result in zip(fresh, results, strict=True)])
 
     return run
+
+
+def _packed(array: _Array, order: tuple[int, ...]) -> _Array:
+    """A view of an argument is read-only, and so is copied too."""
+    flags = array.transpose(order).flags
+    if flags.c_contiguous and flags.aligned and flags.writeable:
+        return array
+    return array.transpose(order).copy().transpose(np.argsort(order))
 
 
 def _view(array: _Array, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Array:
