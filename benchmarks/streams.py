@@ -20,7 +20,8 @@ import numpy as np
 import plait
 import plait.lang as pl
 
-BATCH = 1000  # fits in a stream's queue
+HELD = 1000  # launches that fit in a stream's queue
+RUNNING = 5000  # enough for the threads to take many turns with the GIL, and for the queue to fill
 
 
 @plait.fuse(strict=True)
@@ -74,11 +75,11 @@ def launch_costs(rounds):
                 pool.submit(gate.wait)
                 plait.launch_op(lambda: gate.wait() and None, out=(), stream=stream)
             start = time.perf_counter()
-            results = [launch() for _ in range(BATCH)]
+            results = [launch() for _ in range(HELD if held else RUNNING)]
             elapsed = time.perf_counter() - start
             gate.set()
             np.testing.assert_allclose(results[-1].result(), right, rtol=1e-5)
-            return elapsed / BATCH * 1e6
+            return elapsed / len(results) * 1e6
 
         times = {(name, held): [] for name in ways for held in (True, False)}
         for _ in range(rounds + 1):
