@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Load the next batch from disk while a stream computes the present one.
 
-The two loops differ in one line: the second gives the model a TensorAsync, so the call returns at once.
+The two loops differ in one call: the second gives the model a TensorAsync, so the call returns at once.
 """
 
 import argparse
