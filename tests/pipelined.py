@@ -131,3 +131,35 @@ def automatic(a, c):
     @pl.for_loop(0, a.shape[0], TILE, stages=3)
     def loop(i):
         pl.store(c, (i,), pl.load(a, (i,), (TILE,)) * 2)
+
+
+def nested(a, c):
+    @pl.for_loop(pl.cdiv(a.shape[0], TILE), async_stages=[0])
+    def loop(i):
+        held = pl.alloc((TILE,), "float32")
+        with pl.stage(0):
+            pl.store(held, (0,), pl.load(a, (i * TILE,), (TILE,)))
+        with pl.stage(2):
+
+            @pl.for_loop(TILE, async_stages=[1])
+            def inner(j):
+                with pl.stage(1):
+                    x = pl.load(held, (j,), (1,))
+                with pl.stage(2):
+                    pl.store(c, (i * TILE + j,), x * 2)
+
+
+def predicated(a, c):
+    @pl.for_loop(pl.cdiv(a.shape[0], TILE), async_stages=[0])
+    def loop(i):
+        held = pl.alloc((TILE,), "float32")
+        with pl.stage(0):
+            pl.cond(
+                pl.load(a, (i * TILE,), ()) > 0,
+                lambda: pl.store(held, (0,), pl.load(a, (i * TILE,), (TILE,))),
+            )
+        with pl.stage(2):
+            pl.cond(
+                pl.load(a, (i * TILE,), ()) > 0,
+                lambda: pl.store(c, (i * TILE,), pl.load(held, (0,), (TILE,)) * 2),
+            )

@@ -348,6 +348,17 @@ class TestCorrectPrograms:
         with pytest.raises(plait.RaceError, match=r"ring\[., 0\] is read"):
             kernel.on(target)(X, np.array([1, 3]), in_flight=2)
 
+    def test_a_trip_count_that_a_tile_bounds(self, target):
+        def kernel(a, c):
+            @pl.for_loop((tile(a) > 1).sum())
+            def loop(i):
+                with pl.async_scope(0):
+                    pl.store(c, (i % TILE,), pl.load(a, (i,), ()))
+
+            pl.async_wait(pl.async_commit(0))
+
+        np.testing.assert_array_equal(fresh(kernel).on(target)(data(1)), [1, 2, 3, 0])
+
     def test_lengths_that_the_grid_rules_out(self, target):
         @plait.kernel("(n)->(n)", grid=lambda n: (pl.cdiv(n, TILE),))
         def kernel(a, c):

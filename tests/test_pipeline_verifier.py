@@ -1,5 +1,6 @@
 """The checks can fail, and the waits are tight. The verifier and the simulator must always agree."""
 
+import itertools
 import os
 import random
 from dataclasses import replace
@@ -18,7 +19,14 @@ from plait.pipeline.verifier import verify_pipelines
 from plait.sim.interpreter import interpret
 
 EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "120"))
-TRANSFORMED = [pipelined.staged_copy, pipelined.interleaved, pipelined.chained, pipelined.automatic]
+TRANSFORMED = [
+    pipelined.staged_copy,
+    pipelined.interleaved,
+    pipelined.chained,
+    pipelined.automatic,
+    pipelined.nested,
+    pipelined.predicated,
+]
 
 
 def loops_of(kernel, *args, **constants):
@@ -42,7 +50,7 @@ def simulate_all_lengths(kernel, most=9):
 
 
 def verdicts(kernel):
-    return objects(verify_pipelines, kernel), objects(simulate_all_lengths, kernel)
+    return objects(verify_pipelines, kernel, False), objects(simulate_all_lengths, kernel)
 
 
 def changed(kernel, change):
@@ -56,12 +64,18 @@ def changed(kernel, change):
 
 def mutants(kernel, kind, change):
     """The kernel with one statement of a kind changed, for each of them."""
-    count = sum(isinstance(statement, kind) for statement in walk(kernel.body))
-    for chosen in range(count):
-        numbers = iter(range(count))
-        yield changed(
+
+    def mutant(chosen):
+        numbers = itertools.count()
+        return changed(
             kernel, lambda s: change(s) if isinstance(s, kind) and next(numbers) == chosen else (s,)
-        )  # noqa: B023
+        )
+
+    return map(mutant, range(sum(isinstance(statement, kind) for statement in walk(kernel.body))))
+
+
+def loosened(kernel):
+    return mutants(kernel, Wait, lambda wait: (replace(wait, in_flight=wait.in_flight + 1),))
 
 
 @pytest.mark.parametrize("function", [*TRANSFORMED, pipelined.ring_by_hand, pipelined.by_tokens])
@@ -71,9 +85,7 @@ class TestFaults:
 
     def test_every_wait_is_tight(self, function):
         kernel = loops_of(fresh(function), data(1))
-        found = [
-            verdicts(k) for k in mutants(kernel, Wait, lambda w: (replace(w, in_flight=w.in_flight + 1),))
-        ]
+        found = [verdicts(mutant) for mutant in loosened(kernel)]
         assert found and set(found) == {(True, True)}
 
     def test_every_commit_is_needed(self, function):
@@ -269,7 +281,7 @@ def test_a_schedules_pipeline_is_verified():
         s.compile(target="sim")
     kernel = check.call_args.args[0]
     verify_pipelines(kernel)
-    looser = list(mutants(kernel, Wait, lambda w: (replace(w, in_flight=w.in_flight + 1),)))
+    looser = list(loosened(kernel))
     assert looser and all(objects(verify_pipelines, k) for k in looser)
     rows = np.ones((5, 7), "float32")
     assert all(objects(interpret, k, [rows, rows.copy()], rows.shape) for k in looser)

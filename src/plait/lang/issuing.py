@@ -28,7 +28,7 @@ def issue_stores(
     feeders: dict[ir.Step, None] = {}
     for scope in scopes:
         steps = list(ir.walk(scope.steps))
-        makers = {
+        makers: dict[Node, ir.Step] = {
             ir.defines(step)[0]: step
             for step in steps
             if isinstance(step, Node | ir.Arange | ir.Dot | _Reads)
@@ -69,7 +69,9 @@ def _operation(
     store: ir.Store | ir.Scatter, makers: dict[Node, ir.Step], scope: AsyncScope, steps: list[ir.Step]
 ) -> ir.Issue:
     """The store, with its own copy of the steps of the scope that feed it."""
-    needed = postorder([store], lambda step: [makers[value] for value in ir.uses(step) if value in makers])
+    needed: list[ir.Step] = postorder(
+        [store], lambda step: [makers[value] for value in ir.uses(step) if value in makers]
+    )
     copies: dict[Node, Node] = {}
 
     def copied(value: Any) -> Any:

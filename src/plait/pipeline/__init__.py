@@ -16,6 +16,7 @@ def run_pipelines(kernel: Kernel) -> Kernel:
         for s in walk(kernel.body)
     ):
         return kernel
+    by_hand = any(isinstance(s, Issue) for s in walk(kernel.body))
     kernel = transform_pipelines(kernel)
-    verify_pipelines(inline_iterations(kernel))
+    verify_pipelines(inline_iterations(kernel), by_hand)
     return kernel

@@ -125,7 +125,12 @@ class _Band:
         _shape(item, "rect", x=left, y=y - 7.5, width=right - left, height=15, rx=3, stroke=strong, **style)
         room = right - left - 6
         label = group.label.removeprefix("group ") if len(group.label) * _LETTER > room else group.label
-        _text(item, left + 4, y + 4, _fitted(label if room > 8 * _LETTER else str(group.number), room))
+        _text(
+            item,
+            left + 4,
+            y + 4,
+            _fitted(label if room > min(len(label), 8) * _LETTER else str(group.number), room),
+        )
 
     def place(self, step: Step) -> tuple[float, float]:
         engine = step.event.engine

@@ -18,11 +18,14 @@ from plait.pipeline.verifier.witnesses import witnesses
 _MOST_STEPS = 20_000  # statements followed, after which only the run in hand is finished, and in haste
 
 
-def verify_pipelines(kernel: Kernel) -> None:
-    """Raises `RaceError` if an access may meet an unfinished operation, or one is left at the end."""
+def verify_pipelines(kernel: Kernel, by_hand: bool = True) -> None:
+    """Raises `RaceError` if an access may meet an unfinished operation, or one is left at the end.
+
+    Primitives that are written `by_hand` may rest on what their author knows of the data. Others may not.
+    """
     if not any(isinstance(statement, Issue) for statement in walk(kernel.body)):
         return
-    outline, steps = Outline(kernel), _MOST_STEPS
+    outline, steps = Outline(kernel, by_hand), _MOST_STEPS
     for witness in witnesses(kernel, outline):
         try:
             steps = Run(outline, witness, steps).check(kernel)

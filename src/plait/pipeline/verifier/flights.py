@@ -16,13 +16,12 @@ Path: TypeAlias = frozenset[tuple[Unknown, bool]]
 
 @dataclass(eq=False, slots=True)
 class Operation:
-    """`touches` pairs each footprint with the allocation that it lies in."""
+    """`touches` has each footprint with the allocation that it lies in, and the path that leads to it."""
 
     queue: int
     line: Line | None
     serial: int
-    path: Path
-    touches: list[tuple[object, Footprint]]
+    touches: list[tuple[object, Footprint, Path]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +45,12 @@ class Flight:
         """The queues on which a wait can cover it."""
         return (self.operation.queue, self.age), *self.seen
 
-    def is_sure_on(self, path: Path) -> bool:
-        """Whether some data lead down both paths. Two separate guesses might exclude each other."""
-        return (self.path <= path or path <= self.path) and all(guess.free for guess, _ in self.path ^ path)
+
+def can_coincide(paths: tuple[Path, ...], by_hand: bool) -> bool:
+    """Whether some data lead down all these paths. A user may know that two guesses exclude each other."""
+    every = frozenset.union(*paths)
+    possible = every in paths if by_hand else len(dict(every)) == len(every)
+    return possible and all(guess.free for guess, _ in every - frozenset.intersection(*paths))
 
 
 def committed(flights: list[Flight], queue: int) -> list[Flight]:

@@ -80,7 +80,8 @@ def _closure(start: Iterable[Name], edges: list[tuple[set[Name], set[Name]]]) ->
 class Outline:
     """Statements are looked up by `id`, since comparing them would walk their bodies."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, by_hand: bool) -> None:
+        self.by_hand = by_hand
         statements = list(walk(kernel.body))
         sources = {id(s): _sources(s) for s in statements}
         issued = [inner for s in statements if isinstance(s, Issue) for inner in walk(s.body)]
@@ -121,6 +122,9 @@ class Outline:
             )
         }
         self.steering = symbols(*self.control())
+        """The symbols on which it depends what runs."""
+        self.placing = symbols(*[access.index for each in self.accesses.values() for access in each])
+        """Those on which it depends what is touched, edges aside."""
         self.horizon = self._horizon(statements)
         """So many trips of a loop go through every slot, and come back to it."""
 

@@ -24,7 +24,7 @@ from plait.loops.ir import (
 )
 from plait.pipeline import races
 from plait.pipeline.races import Touch
-from plait.pipeline.verifier.flights import Flight, Operation, Path, committed, joined, waited
+from plait.pipeline.verifier.flights import Flight, Operation, Path, can_coincide, committed, joined, waited
 from plait.pipeline.verifier.footprints import Access, Footprint
 from plait.pipeline.verifier.outline import Outline, is_scalar
 from plait.pipeline.verifier.scalars import Scalars, Unknown
@@ -54,9 +54,11 @@ class Run:
         before = self.issued
         self.block(body)
         own = [flight for flight in self.flights if flight.operation.serial > before]
-        if left := [flight for flight in own if flight.is_sure_on(self.path)]:
+        if left := [flight for flight in own if can_coincide((flight.path, self.path), self.outline.by_hand)]:
             flight = min(left, key=lambda flight: (flight.age, -flight.operation.serial))
-            writes = [f for _, f in flight.operation.touches if f.access.verb != "read" and f.elements.size]
+            writes = [
+                f for _, f, _ in flight.operation.touches if f.access.verb != "read" and f.elements.size
+            ]
             element = _name(writes[-1], int(writes[-1].elements[0])) if writes else None
             last_wait = self.last_waits.get(flight.operation.queue)
             raise races.left_over(element, flight.operation.line, last_wait, flight.state, self.when)
@@ -89,7 +91,7 @@ class Run:
             case Issue(queue, body):
                 self.issued += 1
                 line = statement.line or next((s.line for s in walk(body) if s.line), None)
-                self.operation = operation = Operation(queue, line, self.issued, self.path, [])
+                self.operation = operation = Operation(queue, line, self.issued, [])
                 self.block(body)
                 self.flights, self.operation = [*self.flights, Flight(operation, self.path)], None
             case Commit(queue):
@@ -116,12 +118,12 @@ class Run:
         )
         found = []
         for flight in self.flights:
-            for allocation, there in flight.operation.touches:
+            for allocation, there, path in flight.operation.touches:
                 if (
                     allocation is memory
                     and (access.verb == "written" or access.verb != there.access.verb)
                     and engine not in dict(flight.seen)
-                    and flight.is_sure_on(self.path)
+                    and can_coincide((flight.path, path, self.path), self.outline.by_hand)
                     and (element := here.shared(there)) is not None
                 ):
                     found.append((flight, there.access, element))
@@ -129,8 +131,8 @@ class Run:
             flight, other, element = min(found, key=lambda race: race[0].age)
             now, earlier = Touch(access.verb, access.line), Touch(other.verb, other.line)
             raise races.overlaps(_name(here, element), now, earlier, flight.state, self.when)
-        if self.operation is not None and self.operation.path == self.path:
-            self.operation.touches.append((memory, here))
+        if self.operation is not None:
+            self.operation.touches.append((memory, here, self.path))
 
     def branch(self, statement: If) -> None:
         condition = self.scalars.value(statement.condition)
@@ -166,6 +168,8 @@ class Run:
             else:
                 self.block(loop.body)
             trip += 1
+            if is_block(loop.kind) and loop.var not in self.outline.steering | self.outline.placing:
+                break
             if apart or self.steps <= 0 or (whole and idle and not self.flights and self.issued > issued):
                 ahead = trips - 1 if trip >= 1 + (loop.var in self.outline.steering) else trip
             else:
@@ -186,10 +190,10 @@ class Run:
         self.skip(loop)
 
     def guess_trips(self, loop: For | While, goes_on: Unknown) -> None:
-        """Supposes that a loop of unknown length makes a few trips."""
+        """Supposes that a loop of unknown length makes a trip, or if data decide, a few."""
         path, flights = self.path, self.flights
         self.path = path | {(goes_on, True)}
-        for trip in range(self.outline.horizon if self.steps > 0 else 1):
+        for trip in range(self.outline.horizon if goes_on.free and self.steps > 0 else 1):
             if isinstance(loop, For):
                 self.scalars.names[loop.var.key] = trip
             elif not (isinstance(again := self.scalars.value(loop.condition), Unknown) or again):

@@ -110,7 +110,9 @@ class Scalars:
         contents = self._contents(buffer)
         if at in contents.known:
             return contents.known[at]
-        if contents.rest.free and buffer in self.outline.counting:
+        # A count that is computed from a tile may have bounds, and a ring made by hand may rely on them.
+        any_count = buffer.memory == "input" or not self.outline.by_hand
+        if contents.rest.free and any_count and buffer in self.outline.counting:
             return np.int64(self.data * (at % 64 + 1)).astype(buffer.dtype)
         return self._term((contents.rest, at), contents.rest.free)
 

@@ -38,7 +38,7 @@ def witnesses(kernel: Kernel, outline: Outline) -> Iterator[Witness]:
     seen = set()
     for values in tries:
         sizes = {size: _allowed(size, values[size]) for size in kernel.sizes}
-        if (trips := _trips(outline, sizes) or (*sizes.values(), values[_DATA], None)) not in seen:
+        if (trips := _trips(outline, sizes) or (*sizes.values(), values[_DATA], -1)) not in seen:
             seen.add(trips)
             shown = [
                 f"{size.name.removeprefix('size_')} = {sizes[size]}"
