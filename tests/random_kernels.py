@@ -95,9 +95,25 @@ class Writer:
         return name, dtype, ["p"] * (name == "y"), rank
 
     def mask(self, shape):
-        if self.r.random() < 0.75:
+        if self.r.random() < 0.65:
             return ""
+        if self.r.random() < 0.5:
+            return f", mask={self.bounded(shape)}"
         return f", mask={self.value(shape[self.r.randint(0, len(shape)) :]).text} > {self.r.randint(0, 4)}"
+
+    def bounded(self, shape):
+        """A comparison of indices, which the compiler may decide for a whole tile."""
+        ramps = [f"pl.arange({n}){'[:, None]' * (len(shape) - 1 - axis)}" for axis, n in enumerate(shape)]
+
+        def side():
+            ramp = self.r.choice([*ramps, "0"])
+            return f"{self.offset()} {self.r.choice('++-')} {ramp} * {self.r.choice([1, 1, 2])}"
+
+        def test():
+            other = self.r.choice([side(), "a.shape[1]", "c.shape[0]"])
+            return f"np.{self.r.choice(['less', 'less_equal', 'greater', 'not_equal'])}({side()}, {other})"
+
+        return self.r.choice([test(), test(), f"{test()} & {test()}", f"{test()} | ~{test()}"])
 
     def load(self, shape):
         name, dtype, own, rank = self.place(shape, "aabbcy")
@@ -131,7 +147,7 @@ class Writer:
 
     def compute(self, shape):
         r = self.r
-        match r.choice(["map"] * 3 + ["reduce", "view", "load"] + ["dot"] * 3 * (len(shape) == 2)):
+        match r.choice(["map"] * 3 + ["reduce", "view", "load", "select"] + ["dot"] * 3 * (len(shape) == 2)):
             case "map":
                 x = self.value(shape)
                 y = self.cast(self.value(shape[r.randint(0, 1) :]), x.dtype)
@@ -140,6 +156,9 @@ class Writer:
                 )
                 text = form.format(x.text, r.choice([y.text, y.text, y.text, f"({self.scalars[-1]} % 5)"]))
                 return self.bind(f"({text}).astype('{x.dtype}')", shape, x.dtype)
+            case "select":
+                x = self.value(shape)
+                return self.bind(f"np.where({self.bounded(shape)}, {x.text}, 1)", shape, x.dtype, x.small)
             case "reduce" if len(shape) < 2:
                 axis = r.randint(0, len(shape))
                 x = self.value((*shape[:axis], r.choice(self.extents), *shape[axis:]))

@@ -298,6 +298,20 @@ def test_mistake(function, kind, text):
     assert not y.any()
 
 
+UNREACHED = ("without_a_trip", "other_branch", "not_taken", "branches_differ", "branch_is_missing")
+
+
+@pytest.mark.parametrize(("function", "kind", "text"), [m for m in MISTAKES if not m.id.endswith(UNREACHED)])
+def test_eager_finds_a_mistake_after_a_look_at_a_value(function, kind, text):
+    @plait.kernel("(n)->(n)")
+    def looking(x, y):
+        assert int(x.shape[0]) == 4
+        function(x, y)
+
+    with pytest.raises(kind, match=text):
+        looking.on("eager")(np.ones(4, "float32"))
+
+
 def test_eager_prints_what_led_to_a_mistake_and_keeps_the_output(capsys):
     @plait.kernel("->(1)")
     def run(y):

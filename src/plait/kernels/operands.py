@@ -52,7 +52,8 @@ def viewed(definition: Definition, k: int, value: Any) -> Any:
     if found := arrays.obstacle(value) if arrays.is_array(value) else (f"a {type(value).__name__}", remedy):
         raise KindError(f"`{definition.name}` cannot take {found[0]} as `{name}`", user_line(), found[1])
     view = value if type(value) is np.ndarray else arrays.view_of(value)
-    if output and not view.flags.writeable:
+    copied = arrays.is_tensor(value) and value.is_neg()  # NumPy has no view of a lazily negated tensor
+    if output and (copied or not view.flags.writeable):
         raise ShapeError(
             f"the output `{name}` of `{definition.name}` is read-only",
             user_line(),
