@@ -10,6 +10,7 @@ import numpy as np
 import pipelined
 import pytest
 from pipelined import TILE, data, fresh, unverified
+from test_random_pipelines import ROWS, WIDTH, kernel_of, random_loop
 
 import plait
 import plait.lang as pl
@@ -285,3 +286,19 @@ def test_a_schedules_pipeline_is_verified():
     assert looser and all(objects(verify_pipelines, k) for k in looser)
     rows = np.ones((5, 7), "float32")
     assert all(objects(interpret, k, [rows, rows.copy()], rows.shape) for k in looser)
+
+
+def test_the_verifier_finds_what_the_simulator_finds_in_spoilt_random_pipelines():
+    races = 0
+    for seed in range(EXAMPLES // 3):
+        rng = random.Random(seed)
+        if not ((loop := random_loop(rng)).queues and loop.is_legal()):
+            continue
+        a, c = np.random.default_rng(seed).integers(-99, 99, (2, ROWS, WIDTH), "int32")
+        arrays = [a, np.array(8), c, np.zeros((52, WIDTH), "int32")]
+        kernel = loops_of(kernel_of(loop.source("count"), f"<spoilt {seed}>"), *arrays)
+        for mutant in rng.sample([*loosened(kernel), *mutants(kernel, Commit, lambda _: ())], 2):
+            if objects(interpret, mutant, arrays, [WIDTH] * len(kernel.sizes)):
+                assert objects(verify_pipelines, mutant, False), seed
+                races += 1
+    assert races > EXAMPLES // 12

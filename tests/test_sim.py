@@ -17,8 +17,8 @@ import plait.lang as pl
 from plait.base.dtypes import F32, F64
 from plait.base.sizes import Symbol
 from plait.compiler import kernels
-from plait.loops.expr import Buffer, const, fma, index, load
-from plait.loops.ir import For, Kernel, Store
+from plait.loops.expr import Buffer, const, fma, holds, index, load
+from plait.loops.ir import Allocate, For, Kernel, Prefetch, Redirect, Store
 from plait.loops.primitives import function_of
 from plait.loops.verify import MalformedError
 from plait.sim.interpreter import interpret
@@ -105,15 +105,37 @@ def test_a_simulated_program_has_loops_but_no_machine_code():
         program.source("llvm")
 
 
+def test_a_pipelined_kernel_inside_a_fused_function():
+    kernel = fresh(pipelined.automatic)
+    timeline = plait.simulate(plait.fuse(lambda x: kernel(x + 1) - 2, strict=True), data(5))
+    np.testing.assert_array_equal(timeline.result, data(5) * 2)
+    assert sum(event.kind == "issue" for event in timeline.events) == 5
+    assert "kernel 1" in timeline._repr_svg_()
+
+
+def test_a_redirected_buffer_is_another_name():
+    a, out = Buffer("a", F32, "input"), Buffer("out", F32, "output")
+    spare, name, i = Buffer("spare", F32, "local", 1), Buffer("name", F32, "local", 1), Symbol("i")
+    body = (
+        Store(spare, index(0), const(-1, F32)),
+        Redirect(name, holds(2 - i.size), a, i.size + 1, spare),
+        Prefetch(a, index(i.size + 99)),
+        Store(out, index(i.size), load(name, index(0))),
+    )
+    result = np.zeros(4, F32)
+    interpret(
+        Kernel((a, out), (), (For(i, 4, "serial", (Allocate((spare,), body),)),)), [data(1), result], []
+    )
+    assert result.tolist() == [2, 3, 4, -1]
+
+
 class TestBlockLoops:
-    def run(self, at, value=None, trips=64):
+    def run(self, at, value=None, kind="block.x"):
         out, i = Buffer("out", F32, "output"), Symbol("i")
         store = Store(out, index(at(i.size)), value(out, i.size) if value else const(1, F32))
         result = np.zeros(65, F32)
-        interpret(Kernel((out,), (), (For(i, trips, self.kind, (store,)),)), [result], [])
+        interpret(Kernel((out,), (), (For(i, 64, kind, (store,)),)), [result], [])
         return result
-
-    kind = "block.x"
 
     def test_iterations_that_share_an_element_race(self):
         assert self.run(lambda i: i).sum() == 64
@@ -125,8 +147,7 @@ class TestBlockLoops:
             self.run(lambda i: i + 1, lambda out, i: load(out, index(i)))
 
     def test_a_serial_loop_sees_its_earlier_trips(self):
-        self.kind = "serial"
-        result = self.run(lambda i: i + 1, lambda out, i: load(out, index(i)) + 1)
+        result = self.run(lambda i: i + 1, lambda out, i: load(out, index(i)) + 1, "serial")
         np.testing.assert_array_equal(result, np.arange(65))
 
     @pytest.mark.parametrize("shift", [-1, 2])

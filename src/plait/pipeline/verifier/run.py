@@ -108,7 +108,8 @@ class Run:
     def touch(self, access: Access) -> None:
         if not self.flights and self.operation is None:
             return
-        if access.buffer.memory == "output" and not access.free.isdisjoint(self.outline.from_data):
+        from_data = not access.free.isdisjoint(self.outline.from_data)
+        if from_data and self.outline.by_hand and access.buffer.memory == "output":
             return  # the data that stand in for trip counts say nothing about which addresses can coincide
         if (here := access.footprint(self.scalars.names)) is None:
             return

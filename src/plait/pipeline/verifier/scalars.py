@@ -158,5 +158,5 @@ class Scalars:
             case Prim(name=name):
                 # A number that is made from a truth value, or clamped, has too few values to be called free.
                 narrow = expr.dtype != BOOL and (expr.args[0].dtype == BOOL or name in ("min", "max"))
-                return self._term((name, expr.dtype, *args), free and not narrow)
+                return self._term((name, expr.dtype, *args), free and not (narrow and self.outline.by_hand))
         return Unknown(False)
