@@ -82,6 +82,14 @@ class Evaluator:
                 known[expr] = step(*[known[x] for x in expr.args]) if step else self._choose(expr, known)
         return known[root]
 
+    def stored(self, at: Expr, value: Expr, mask: Expr | None) -> tuple[Value, Value, Value | None] | None:
+        """The operands of a store, or nothing if all its lanes are masked off."""
+        known: dict[Expr, Value] = {}
+        active = None if mask is None else self.value(mask, known)
+        if active is not None and not active.any():
+            return None
+        return widened(self.value(at, known), at.lanes), self.value(value, known), active
+
     def _choose(self, expr: Expr, known: dict[Expr, Value]) -> Value:
         condition = known[expr.args[0]]
         if condition.all():

@@ -9,8 +9,8 @@ import numpy as np
 
 from plait.base.dtypes import BOOL, I64
 from plait.base.source import Line
-from plait.loops.evaluate import Evaluator, Names, widened
-from plait.loops.expr import Buffer, Expr
+from plait.loops.evaluate import Evaluator, Names
+from plait.loops.expr import Buffer
 from plait.loops.ir import (
     Accumulate,
     Allocate,
@@ -139,11 +139,8 @@ class _Machine:
         self.line = statement.line
         match statement:
             case Store(buffer, index, value, mask):
-                known: dict[Expr, Value] = {}
-                active = None if mask is None else self.values.value(mask, known)
-                if active is None or active.any():
-                    at = widened(self.values.value(index, known), index.lanes)
-                    self.store(buffer, at, self.values.value(value, known), active)
+                if stored := self.values.stored(index, value, mask):
+                    self.store(buffer, *stored)
             case Let(var, value):
                 self.names[var] = self.values.value(value)
             case Bind(symbol, value):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.base.source import Line
-from plait.loops.evaluate import Evaluator, Names, widened
-from plait.loops.expr import Buffer, Expr
+from plait.loops.evaluate import Evaluator, Names
+from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, For, If, Let, Store, is_block, walk
 from plait.loops.primitives import Value
 from plait.pipeline.races import Verb
@@ -106,11 +106,8 @@ class Lockstep:
             self.line = statement.line
             match statement:
                 case Store(buffer, index, value, mask):
-                    known: dict[Expr, Value] = {}
-                    active = None if mask is None else self.values.value(mask, known)
-                    if active is None or active.any():
-                        at = widened(self.values.value(index, known), index.lanes)
-                        self.store(buffer, at, self.values.value(value, known), active)
+                    if stored := self.values.stored(index, value, mask):
+                        self.store(buffer, *stored)
                 case Let(var, value):
                     self.values.names[var] = self.values.value(value)
                 case If(condition, body, otherwise):
