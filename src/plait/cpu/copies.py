@@ -32,7 +32,7 @@ def _interior(copy: Copy, target: Target) -> Block:
         source, dest = _merged(source, dest)
         copy, itemsize = replace(copy, source=source, target=dest), dest.array.buffer.dtype.itemsize
         lanes, depth = target.vector_bytes // itemsize, _HALF_BYTES // itemsize
-        if itemsize > 1 and 1 in source.strides and 1 in dest.strides:
+        if 1 in source.strides and 1 in dest.strides:
             across, along = source.strides.index(1), dest.strides.index(1)
             if across != along and dest.shape[along] % lanes == 0 and dest.shape[across] % depth == 0:
                 return _transposing(copy, along, across, lanes, depth)
