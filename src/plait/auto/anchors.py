@@ -13,7 +13,7 @@ MEMORY_COST = 32  # of writing a value to main memory and reading it back
 KERNEL_COST = 500  # the most in one kernel: LLVM's time grows faster than the code
 _DEEPEST_INDEX = 64
 SMALL = 1 << 15  # this many elements fit in a core's cache, and are not worth sharing out
-_TYPICAL = SMALL + 1024  # an extent known only at run time: worth threads, and still a row that is cached
+TYPICAL = SMALL + 1024  # an extent known only at run time: worth threads, and still a row that is cached
 
 Cone = dict[Node, int]
 """The operations and loads that evaluating a value takes, with the cost of each."""
@@ -21,7 +21,7 @@ Cone = dict[Node, int]
 
 def guess(size: Size) -> int:
     """The size, or a typical one if it is known only at run time."""
-    return size if isinstance(size, int) else evaluate(size, dict.fromkeys(symbols(size), _TYPICAL))
+    return size if isinstance(size, int) else evaluate(size, dict.fromkeys(symbols(size), TYPICAL))
 
 
 def elements(shape: Shape) -> int:

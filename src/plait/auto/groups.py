@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from plait.auto.anchors import SMALL, elements, guess
+from plait.auto.anchors import SMALL, TYPICAL, elements, guess
 from plait.auto.spaces import Access, Factor, Space, distance
 from plait.base.sizes import Size, product, symbols
 from plait.graph.ir import Node, Reduce
@@ -79,7 +79,7 @@ class Group:
         """Whether a reduction across the rows can be taken along while each row is in the cache."""
         columns = elements(space.node.shape)
         worth = space.size > SMALL and self.passes > 0 and volume(self.shared) >= _FOLDED_ROWS
-        return worth and SHORT < columns <= SMALL and self.vector is None
+        return worth and SHORT < columns <= TYPICAL and self.vector is None
 
     @cached_property
     def folds(self) -> bool:
