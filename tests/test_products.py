@@ -91,7 +91,7 @@ def test_neighbours_join_one_gemm(fn):
         (lambda x, w, b: np.maximum(w @ b, 0), "plain"),
         (lambda x, w, b: x[..., :3] @ w[:3] + b, "plain"),
         (lambda x, w, b: x.reshape(-1, 4, 6) @ x.reshape(-1, 6, 4), "plain"),
-        (lambda x, w, b: x.astype("i1") * 50 @ w.astype("i1"), "plain"),
+        (lambda x, w, b: x.astype("i1") * 50 @ w.astype("i1"), "GEMM"),
         (lambda x, w, b: (x > 2) @ (w > 2), "plain"),
         (lambda x, w, b: x @ np.ones_like(w), "plain"),
     ],
@@ -119,11 +119,12 @@ def test_halves_accumulate_in_float32_and_round_before_the_epilogue(half, shapes
     assert_same(strict(lambda a, b: np.dot(a, b).astype("f4") + 1)(a, b), expected)
 
 
-def test_a_prologue_does_not_reach_the_padding():
+@pytest.mark.parametrize("order", "CF")
+def test_a_prologue_does_not_reach_the_padding(order):
     def dequantised(x, w, scale):
         return (x + 1) @ (w.astype("f4") * scale)
 
-    x, w, scale = abs(whole(8, 37)), abs(whole(37, 50, dtype="i1")), abs(whole(50))
+    x, w, scale = abs(whole(8, 37)), abs(whole(37, 50, dtype="i1")).copy(order), abs(whole(50))
     scale[3] = INF  # 0 * inf beyond the last term would make it NaN
     assert methods(dequantised, x, w, scale) == ["GEMM"]
     assert_same(strict(dequantised)(x, w, scale), dequantised(x, w, scale))

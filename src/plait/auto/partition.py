@@ -14,7 +14,7 @@ from plait.auto.segment import Segment, segment
 from plait.auto.softmax import weighted_sum
 from plait.auto.windows import Order, Reader, Storage, axis_symbols
 from plait.base.dag import postorder
-from plait.base.dtypes import FLOATS, DType
+from plait.base.dtypes import BOOL, FLOATS, DType
 from plait.base.sizes import Shape, Symbol, as_atom, dense_strides, exact_quotient, substitute
 from plait.graph.indexing import Element
 from plait.graph.ir import Call, Cast, Contract, Graph, Input, Map, Node, Operation, Output, View, call_of
@@ -110,7 +110,7 @@ class _Finder:
                 self.siblings.setdefault((replace(node.op, index=0), node.args), {})[node.op.index] = node
         patterns = {}
         for node in graph.nodes:
-            if self.latest[node] >= 0 and _has_elements(node) and (found := self.attention_at(node)):
+            if self.latest[node] >= 0 and _suits_a_kernel(node) and (found := self.attention_at(node)):
                 patterns[found[0]] = node, found[1]
         within = {chain[0] for _, chain in patterns.values()}
         for node in graph.nodes:
@@ -175,7 +175,9 @@ class _Finder:
         return self.add(fused, "attention is a kernel of its own")
 
     def add_product(self, node: Node) -> None:
-        if _has_elements(node) and not (self.uses_blas and self.add(as_blas_call(self.storage, node), _CALL)):
+        if _suits_a_kernel(node) and not (
+            self.uses_blas and self.add(as_blas_call(self.storage, node), _CALL)
+        ):
             loops, point = axis_symbols(node.shape)
             fused = fuse_product(self.storage, Element(node, point), loops, self.before(self.latest[node]))
             self.add(fused, "a matrix product is a kernel of its own")
@@ -205,8 +207,8 @@ class _Finder:
         return fused is not None
 
 
-def _has_elements(node: Node) -> bool:
-    return node.dtype in FLOATS and all(0 not in each.shape for each in (node, *node.args))
+def _suits_a_kernel(node: Node) -> bool:
+    return node.dtype != BOOL and all(0 not in each.shape for each in (node, *node.args))
 
 
 def _split(loops: list[Symbol], point: Shape, reader: Reader) -> tuple[list[Symbol], Shape] | None:

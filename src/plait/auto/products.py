@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from plait.auto.anchors import KERNEL_COST, MEMORY_COST, guess
+from plait.auto.anchors import KERNEL_COST, guess
 from plait.auto.softmax import Weighted
 from plait.auto.windows import (
     Computed,
@@ -35,7 +35,7 @@ from plait.graph.ir import Cast, Constant, Contract, Graph, Input, Map, Node, Ou
 
 _SIDE_COST = 8  # the most for an operand of an epilogue that is computed within it
 _MOST_ARRAYS = 12  # that an epilogue reads and writes
-_TILE = 128  # a typical side of a library kernel's tile: each tile loads its factors anew
+_FEW_USES = 64  # of each element of a factor: with more, a stored one is faster, for it is read in place
 _PROLOGUE_COST = 4
 _SMALLEST = 32  # elements in a result: fewer would leave most of the register tile idle
 _SHORTEST = 3  # terms in a sum: with no more, storing the result takes all the time
@@ -75,9 +75,8 @@ def fuse_product(
     factors = operands(node.op, node.args, Element(node, (*root.point, k.size)))
     values = []
     for factor in factors:
-        # Computing a factor in each tile pays only if few tiles need it.
         uses = math.prod(guess(n) for n, own in zip(node.shape, factor.node.shape, strict=False) if own == 1)
-        budget = min(_PROLOGUE_COST, MEMORY_COST // 4 // -(-uses // _TILE))
+        budget = _PROLOGUE_COST if uses <= _FEW_USES else 0
         values.append(Reader(storage, [*loops, k]).value(factor, budget))
     a, b = values
     if a is None or b is None or not (varies(a, k) and varies(b, k)) or guess(k.limit or 0) <= _SHORTEST:

@@ -28,7 +28,8 @@ Masking: TypeAlias = Literal["chosen", "added"]
 """Whether a masked score is chosen in place of the logit, or still depends on it."""
 
 _WIDEST = 256  # features or columns in a tile: more are taken in turns
-_ENOUGH_PROGRAMS = 16
+_KEYS = 64
+_MANY_QUERIES = 256  # so many keys usually come with them that reading those less often pays
 _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 
 
@@ -69,14 +70,13 @@ class Hooks(Protocol):
     def finish(self, batch: Index, query: Any, column: Any, result: pl.Vector, /) -> None: ...
 
 
-def blocking(shape: AttentionShape, target: Target) -> Blocks:
+def blocking(shape: AttentionShape, target: Target, masked: bool) -> Blocks:
+    """Tiles so small that a program's own stay in the first-level cache, unless each must be tested."""
     lanes = target.vector_bytes // max(shape.dtype.itemsize, shape.wide.itemsize)
-    queries, heads = guess(shape.queries), guess(product(shape.batch))
-    rows = 8 * lanes if queries > 4 * lanes and heads * queries >= _ENOUGH_PROGRAMS * 4 * lanes else 2 * lanes
+    rows = lanes * (2 if guess(shape.queries) <= _MANY_QUERIES else 8 if masked else 4)
     features, columns = (_covering(size) for size in (shape.features, shape.columns))
     turns = not isinstance(shape.features, int) or shape.features > features
-    keys = guess(shape.keys)  # 48 are whole register tiles, and few enough for the first-level cache
-    return Blocks(rows, 48 if keys > 256 else 64 if keys > 32 else 32, features, columns, turns)
+    return Blocks(rows, _KEYS, features, columns, turns)
 
 
 def _covering(size: Size) -> int:

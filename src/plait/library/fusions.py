@@ -15,7 +15,7 @@ from plait.base.dtypes import BOOL, F32, HALVES, DType
 from plait.base.sizes import Shape
 from plait.base.source import without_lines
 from plait.cpu.target import Target
-from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, free_symbols
+from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, free_symbols, strides_of
 from plait.graph.printer import names
 from plait.lang.arguments import Argument
 from plait.lang.recording import replay, trace_kernel
@@ -62,8 +62,21 @@ class _Kernel:
     def __init__(self, fusion: Graph, product: Node, factors: Mapping[Node, tuple[int, int]]) -> None:
         self.fusion, self.product, self.rank = fusion, product, len(product.shape) - 2
         self.axes = {node: (0, 1) for node in fusion.nodes}
-        self.axes |= {node: axes for root, axes in factors.items() for node in _cone(root)}
+        # A computed factor lies as its largest array does, and the product takes it transposed.
+        self.flipped = {root for root, axes in factors.items() if self.is_computed_across(root, axes[0])}
+        for root, (rows, columns) in factors.items():
+            self.axes |= dict.fromkeys(
+                _cone(root), (columns, rows) if root in self.flipped else (rows, columns)
+            )
         self.buffers: dict[Node, pl.Buffer] = {}
+
+    def is_computed_across(self, factor: Node, rows: int) -> bool:
+        cone = _cone(factor)
+        if any(isinstance(node.op, Contract) for node in cone) or len(cone) == 1:
+            return False
+        arrays = [node for node in cone if isinstance(node.op, Input)]
+        largest = max(arrays, key=lambda node: sum(extent != 1 for extent in node.shape))
+        return strides_of(largest)[self.rank + rows] == 1
 
     def describe(self, blocks: Any) -> str:
         sizes = [
@@ -116,6 +129,8 @@ class _Kernel:
 
     def factor(self, node: Node, summed: int) -> Callable[[Index, Any, Any, Tile], pl.Vector]:
         """What loads tiles of a factor. They are zero beyond the end of their axis `summed`."""
+        flipped = node in self.flipped
+        summed = 1 - summed if flipped else summed
 
         def load(batch: Index, i: Any, j: Any, tile: Tile) -> pl.Vector:
             value: Any = self.evaluate([node], (*batch, i, j), tile)[node]
@@ -124,7 +139,7 @@ class _Kernel:
                 value = np.where(inside if summed else inside[:, None], value, np.zeros((), node.dtype)[()])
             return value if value.shape == tile else pl.constant(tile, value.dtype, value)
 
-        return load
+        return (lambda batch, i, j, tile: load(batch, j, i, (tile[1], tile[0])).T) if flipped else load
 
     def finish(self, batch: Index, i: Any, j: Any, result: pl.Vector) -> None:
         outputs, index = [output.node for output in self.fusion.outputs], (*batch, i, j)
@@ -198,7 +213,7 @@ class Attention(_Kernel):
         return apply
 
     def blocking(self, target: Target) -> attention.Blocks:
-        return attention.blocking(self.shape, target)
+        return attention.blocking(self.shape, target, self.masking is not None)
 
     def trace(self, blocks: Any) -> TileKernel:
         shape = self.shape
