@@ -23,7 +23,7 @@ KINDS = ["block.x", "block.y", "thread.x", "thread.y", "vector", "vector", "unro
 PRIMITIVES = [
     "split", "merge", "reorder", "parallelize", "set_memory", "inline_at", "compute_at", "compute_with",
     "clear_compute_with", "recompute", "stream_stores", "cache_after", "cache_before", "rfactor",
-    "transform_like", "parallelize_like", "inline_most", "group_reductions",
+    "transform_like", "parallelize_like", "inline_most", "group_reductions", "circular_buffer",
 ]  # fmt: skip
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -116,6 +116,7 @@ def call(rng, s, stages, name):
         "rfactor": [stage for stage in reductions if sum(axis.reduced for axis in stage.axes) > 1],
         "group_reductions": reductions,
         "clear_compute_with": [stage for stage in stages if stage.has_compute_with],
+        "circular_buffer": [stage for stage in stages if stage.store_position and stage.consumers],
         "stream_stores": [stage for stage in stages if not stage.consumers],
         "parallelize_like": [stage for stage in stages if any(axis.kind != "serial" for axis in stage.axes)],
         "compute_with": [stage for stage in stages if stage.producers and stage.consumers and stage.axes],
@@ -141,6 +142,8 @@ def call(rng, s, stages, name):
         "inline_at": (position, lenient),
         "compute_at": (rng.choice(stage.consumers or stages), rng.choice([1, 1, 2, -1])),
         "compute_with": (position, lenient),
+        "circular_buffer": (rng.choice([2, 2, 3, 5]),),
+        "cache_after": () if lenient else (rng.sample(stage.consumers, min(len(stage.consumers), 1)),),
         "rfactor": (rng.sample(reduced, max(len(reduced) - 1, 0) if lenient else len(reduced) // 2),),
     }
     if name in ("transform_like", "parallelize_like"):
@@ -164,6 +167,7 @@ def random_names(rng):
         ["rfactor", "rfactor", "parallelize", "parallelize", "parallelize", "parallelize_like"],
         ["compute_at", "compute_with", "inline_at", "inline_at", "inline_most"],
         ["compute_with", "compute_with", "clear_compute_with", "set_memory", "stream_stores"],
+        ["circular_buffer"] * rng.choice([0, 1, 3]),
         rng.sample(PRIMITIVES, 4),
     ]
     names = [name for phase in phases for name in phase if rng.random() < 0.7]
@@ -192,9 +196,9 @@ def check_one(rng):
             effective.add(name)
     text = f"{f}\n{s}\n{s._scheduler.steps}"
     try:
-        program = s.compile()
-        results = program(*arguments)
-        assert_same_bits(results if isinstance(results, tuple) else [results], expected)
+        for target in ["cpu"] + ["sim"] * ("circular_buffer" in effective):
+            results = s.compile(target)(*arguments)
+            assert_same_bits(results if isinstance(results, tuple) else [results], expected)
     except ScheduleError:
         assert "cannot be lowered" in text
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count, product
@@ -41,11 +42,20 @@ class Ring(Buffer):
 
 
 def count_versions(users: Mapping[Unit, bool], ticks: Ticks) -> tuple[int, list[Need]]:
-    """The fewest versions that stall nothing, and what their reuse needs. `users` say whether they write."""
+    """How many versions a buffer gets, and what their reuse needs. `users` say whether they write it.
+
+    They are the fewest that take no wait of their own. If nothing else waits for its users, as with an
+    asynchronous store, they are the fewest whose wait stalls nothing.
+    """
     pairs = [(a, b) for a, b in product(users, repeat=2) if users[a] or users[b]]
-    for versions in count(1):
-        if all(ticks.placement.precedes(a, b, versions) for a, b in pairs):
-            needs = [Need(b, ticks.group_of[a], versions) for a, b in pairs if a in ticks.group_of]
-            if not any(map(ticks.stalls, needs)):
-                break
-    return versions, needs
+
+    def needs(versions: int) -> list[Need]:
+        return [Need(b, ticks.group_of[a], versions) for a, b in pairs if a in ticks.group_of]
+
+    least = next(n for n in count(1) if all(ticks.placement.precedes(a, b, n) for a, b in pairs))
+    choices = range(least, least + ticks.last_stage + 2)
+    if (found := bisect_left(choices, True, key=lambda n: ticks.covers(needs(n)))) < len(choices):
+        versions = choices[found]
+    else:
+        versions = next(n for n in count(least) if not any(map(ticks.stalls, needs(n))))
+    return versions, needs(versions)

@@ -15,6 +15,7 @@ from plait.base.errors import ScheduleError
 from plait.base.sizes import Size, Symbol, maximum, minimum
 from plait.loops.expr import Buffer, Index, index
 from plait.loops.ir import (
+    Accumulate,
     Allocate,
     Bind,
     Block,
@@ -123,15 +124,18 @@ class _Writer:
         self.ticks = Ticks(self.placement, body.queues, self.last, trips, rolled)
         self.rings: dict[Buffer, Ring] = {}
         self.scratch: dict[Unit | None, list[Buffer]] = {}  # of one asynchronous unit, or of a tick
-        needs = [need for buffer in body.locals for need in self.keep(buffer, body)]
+        # The parts of a state have one index, so they stay together.
+        states = [s.buffers for unit in body.units for s in walk(unit.body) if isinstance(s, Accumulate)]
+        parts = {buffer: state for state in states for buffer in state}
+        needs = [need for b in body.locals for need in self.keep(b, parts.get(b, (b,)), body)]
         self.waits = self.ticks.plan(needs)
         self.bodies = {unit: self.with_rings(unit) for unit in body.units}
 
-    def keep(self, buffer: Buffer, body: Body) -> list[Need]:
+    def keep(self, buffer: Buffer, alike: tuple[Buffer, ...], body: Body) -> list[Need]:
         """Find a place for one of an iteration's buffers."""
         users: dict[Unit, bool] = {}
         for unit in body.units:
-            if writes := [access.writes for access in unit.accesses if access.buffer is buffer]:
+            if writes := [access.writes for access in unit.accesses if access.buffer in alike]:
                 users[unit] = any(writes)
         issued = [unit for unit in users if unit in self.ticks.group_of]
         if len(set(map(self.placement.stage, users))) <= 1 and (not issued or len(users) == 1):

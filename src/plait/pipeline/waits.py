@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from plait.pipeline.placement import Placement
@@ -95,12 +96,21 @@ class Ticks:
         return ticks * len(groups) + committed - 1 - need.group.number
 
     def stalls(self, need: Need) -> bool:
-        """Whether it takes one more wait, which leaves less than a tick's groups in flight."""
-        if not 0 <= (slack := self.slack(need)) < len(self.groups[need.group.queue]):
-            return slack < 0
-        return self.plan([need]) != self.plan([])
+        """Whether its wait would leave less than a tick's groups in flight."""
+        return self.slack(need) < len(self.groups[need.group.queue])
 
-    def plan(self, extra: Iterable[Need]) -> Waits:
+    def covers(self, needs: list[Need]) -> bool:
+        """Whether the waits that the dependences take are enough for these needs too."""
+        if any(self.slack(need) < 0 for need in needs):
+            return False
+        return not needs or self.plan(needs, long=True) == self.least_waits
+
+    @cached_property
+    def least_waits(self) -> Waits:
+        return self.plan([], long=True)
+
+    def plan(self, extra: Iterable[Need], *, long: bool = False) -> Waits:
+        """The waits for every trip count that the loop may have, or only for a `long` one."""
         newest: dict[Unit, dict[int, Need]] = defaultdict(dict)
         # Later stages first: waiting for one often covers the earlier ones that it waited for.
         needs = sorted([*self.needs, *extra], key=lambda need: (-need.group.queue, self.slack(need)))
@@ -108,8 +118,9 @@ class Ticks:
             newest[need.unit].setdefault(need.group.queue, need)
         # What lies between a group and its wait looks the same in all loops that are longer than this.
         enough = 3 * self.last_stage + max((need.distance for need in needs), default=0) + 2
+        known = enough if long else self.trips
         waits: Waits = {}
-        for trips in range(enough, 0, -1) if self.trips is None else [min(self.trips, enough)]:
+        for trips in range(enough, 0, -1) if known is None else [min(known, enough)]:
             self.play(trips, newest, waits)
         return waits
 

@@ -116,7 +116,7 @@ class _Lowering:
         self, issue: Issue, loop: For | None, known: Mapping[Symbol, Size], ahead: list[Footprint]
     ) -> Block:
         reads = [each for each in footprints(issue.body) if not each.write]
-        if rings := _filled_rings(issue):
+        if rings := self.deferred(issue):
             if loop is None or loop.var not in symbols(known.get(rings[0].var, 0)):
                 return at_once(reads, issue.line, self.work)
             ahead += [each.at(known) for each in reads]
@@ -124,6 +124,10 @@ class _Lowering:
         if loop is not None:
             ahead += [each.at(known).at({loop.var: loop.var.size + 1}) for each in reads]
         return (Allocate((), issue.body, issue.line),)
+
+    def deferred(self, issue: Issue) -> list[Ring]:
+        """One that only came to look like a copy, by reading another in place, stays where it is."""
+        return [ring for ring in _filled_rings(issue) if ring in self.copies]
 
     def with_copies(self, block: Block, iteration: Symbol) -> Block:
         """The statements of one iteration, each after the copies that it is the first to need."""
@@ -143,7 +147,7 @@ class _Lowering:
 
     def first_reader(self, block: Block, iteration: Symbol) -> tuple[int, Ring] | None:
         for position, statement in enumerate(block):
-            if not (isinstance(statement, Issue) and _filled_rings(statement)):
+            if not (isinstance(statement, Issue) and self.deferred(statement)):
                 for ring in (access.buffer for access in accesses((statement,))):
                     if isinstance(ring, Ring) and ring in self.copies and ring.var == iteration:
                         return position, ring

@@ -15,6 +15,7 @@ from plait.loops.evaluate import Names, size_function
 from plait.loops.expr import Buffer, Const, Expr, Holds, Index, Load, Prim, subexpressions
 from plait.loops.ir import (
     Accumulate,
+    Allocate,
     AtomicAdd,
     Copy,
     Dot,
@@ -117,7 +118,7 @@ def _points(index: Size, loops: _Loops, guards: _Guards, names: Names) -> _Eleme
 
 
 def accesses(statement: Statement, loops: _Loops = (), guards: _Guards = ()) -> Iterator[Access]:
-    """Those of a statement and of all inside it."""
+    """Those of a statement and of all inside it, apart from memory that nothing else can see."""
     yield from own_accesses(statement, loops, guards)
     blocks: list[tuple[tuple[Statement, ...], _Guards | None]] = []
     match statement:
@@ -128,9 +129,10 @@ def accesses(statement: Statement, loops: _Loops = (), guards: _Guards = ()) -> 
             blocks = [(body, taken), (otherwise, (-1 - taken[0],) if taken and len(taken) == 1 else None)]
         case _ if isinstance(statement, Nested) and not isinstance(statement, While):
             blocks = [(statement.body, ())]
+    own = statement.buffers if isinstance(statement, Allocate) else ()
     for block, more in blocks:
         for inner in block if more is not None else ():
-            yield from accesses(inner, loops, (*guards, *(more or ())))
+            yield from (a for a in accesses(inner, loops, (*guards, *(more or ()))) if a.buffer not in own)
 
 
 def own_accesses(statement: Statement, loops: _Loops = (), guards: _Guards = ()) -> Iterator[Access]:

@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""Measure what pipelining gains: the schedule that `fuse` chooses, with and without its circular buffers.
+
+Both programs come from the text that `explain` prints. One recomputes the caches, and so reads its
+inputs directly; everything else, streaming stores included, is the same. The last rows are a plain GEMM
+kernel with `stages=1` and `stages=3`.
+
+The programs take turns in shuffled rounds in one process. A time is the median of the rounds' medians,
+and a gain the median of the ratios within each round. Results are checked against float64 NumPy.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+import re
+import statistics
+import sys
+import textwrap
+
+import numpy as np
+from race import TOLERANCE, error_of, median_time
+from workloads import WORKLOADS
+
+import plait
+import plait.lang as pl
+
+ROUNDS = 15
+NAMES = (
+    "softmax", "log_sum_exp", "add_layer_norm", "rms_norm", "layer_norm_backward",
+    "batch_norm_nhwc", "batch_norm_nhwc_f16",
+)  # fmt: skip
+
+
+def program_of(script, pipelined):
+    if not pipelined:
+        caches = re.findall(r"^(\w+) = .*\.cache_after\(", script, re.MULTILINE)
+        script += "".join(f"\n{cache}.recompute()" for cache in caches)
+    scope = {"np": np, "plait": plait}
+    exec(script, scope)
+    program = scope["s"].compile()
+    assert ("prefetch" in program.source("loops")) == pipelined
+    return program
+
+
+def fused_cases(names):
+    for workload in (w for w in WORKLOADS if w.name in names):
+        inputs = workload.inputs(0)
+        formula = functools.partial(workload.formula, np)
+        text = plait.fuse(lambda *a, f=formula: f(*a), strict=True).explain(*inputs)
+        script = textwrap.dedent(text[text.index("  with plait") :])
+        calls = [functools.partial(program_of(script, pipelined), *inputs) for pipelined in (False, True)]
+        yield workload.name, calls, formula(*[x.astype(np.float64) for x in inputs]), workload.dtype
+
+
+@plait.kernel("(m,k),(k,n)->(m,n)", grid=lambda m, n: (pl.cdiv(m, 64), pl.cdiv(n, 64)))
+def gemm(a, b, c, *, stages):
+    i, j = pl.program_id(0) * 64, pl.program_id(1) * 64
+
+    @pl.for_loop(0, a.shape[1], 32, init_args=[pl.constant((64, 64), "float32", 0)], stages=stages)
+    def loop(k, acc):
+        return pl.dot(pl.load(a, (i, k), (64, 32)), pl.load(b, (k, j), (32, 64)), acc)
+
+    pl.store(c, (i, j), loop[0])
+
+
+def gemm_cases(names):
+    for m, k, n in [(1024, 1024, 1024), (64, 4000, 4000)] * ("gemm" in names):
+        a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((m, k), (k, n)))
+        calls = [functools.partial(gemm, a, b, stages=stages) for stages in (1, 3)]
+        yield f"gemm {m}x{k}x{n}", calls, a.astype(np.float64) @ b, "float32"
+
+
+def main():
+    names = sys.argv[1:] or (*NAMES, "gemm")
+    if unknown := set(names) - {*NAMES, "gemm"}:
+        sys.exit(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}, gemm")
+    print(f"{'microseconds':24}{'without':>10}{'with':>10}{'gain':>8}")
+    for cases in (fused_cases(names), gemm_cases(names)):
+        for name, calls, expected, dtype in cases:
+            for call in calls:
+                assert error_of(call(), expected, dtype) <= TOLERANCE[dtype], f"{name} gives a wrong result"
+            times = [[], []]
+            for _ in range(ROUNDS):
+                for k in random.sample(range(2), 2):
+                    times[k].append(median_time(calls[k], budget=0.04))
+            without, pipelined = (statistics.median(each) * 1e6 for each in times)
+            gain = statistics.median(a / b for a, b in zip(*times, strict=True))
+            print(f"{name:24}{without:10.1f}{pipelined:10.1f}{gain:7.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
