@@ -269,6 +269,15 @@ def test_new_lengths_cost_a_handful_of_compiles_and_change_no_bit():
     assert_same(plait.attention.compile(*calls[12], causal=True)(*calls[12], causal=True), results[12])
 
 
+def test_decoding_takes_every_length_in_one_program():
+    q, cache = normal(8, 1, 16), normal(2, 2, 300, 16)
+    program = plait.attention.compile(q, *[plait.Spec((2, None, 16), "float32")] * 2)
+    for length in (1, 7, 300):
+        k, v = cache[:, :, :length].copy()
+        expected = softmax(q @ k.repeat(4, 0).mT / 4) @ v.repeat(4, 0)
+        np.testing.assert_allclose(program(q, k, v), expected, 2e-5, 2e-5, strict=True)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_memory_is_linear_in_the_length(causal):
     q = normal(4096, 16)

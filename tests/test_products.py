@@ -235,14 +235,30 @@ def test_a_long_sum_with_a_small_result_is_cut_into_parts(terms, dtype):
     assert_same(strict(covariance)(x), covariance(x))
 
 
-LARGE = whole(1100, 2000)
+@pytest.mark.parametrize(
+    ("fn", "symmetric"),
+    [
+        (lambda x: (x @ x.mT - x[:, :, :1] * 2, x @ x.mT > x[:, None, :, 0]), True),
+        (lambda x: np.dot(x[0, 1:].astype("f2"), x[0, 1:].astype("f2").T), True),
+        (lambda x: x[0, 1:] @ x[0, :-1].T, False),
+        (lambda x: x[0, :-1] @ x[0].T, False),
+        (lambda x: x @ x[0].T, False),
+    ],
+)
+def test_a_matrix_times_its_transpose_is_mirrored_before_its_epilogue(fn, symmetric):
+    x = guarded(whole(2, 300, 70))
+    assert ("symmetric" in strict(fn).explain(x)) == symmetric
+    assert_same(strict(fn)(x), fn(x))
+
+
+LARGE = whole(1100, 2100)
 
 
 @pytest.mark.parametrize(
     ("fn", "steps"),
     [
         (lambda x: x[:256] @ x[:256].T, "syrk"),
-        (lambda x: np.einsum("ki,kj->ij", x[5:, 7:300], x[5:, 7:300]), "syrk"),
+        (lambda x: np.einsum("ki,kj->ij", *[x.reshape(-1, 300)[5:, 7:]] * 2), "syrk"),
         (lambda x: x[:256] @ x[1:257].T, "GEMM"),
         (lambda x: x[:256, ::2] @ x[:256, ::2].T, "GEMM"),
         (lambda x: x[:256, :256] @ x[:256, :256].T, "GEMM"),
@@ -291,6 +307,12 @@ def test_a_library_call_stands_between_kernels():
     assert_same(fused(W), (np.sort((W * 2)[::-1, 1:]).T + 1, np.array(0), W[:0]))
     with pytest.raises(plait.ShapeError, match="a library call should give"):
         with_library_call(lambda x, empty: (x[1:], 0), results)(W)
+
+
+def test_a_library_call_on_a_stream_and_in_a_profile():
+    fused = strict(lambda x: x @ x[0] + 1)
+    with plait.profile(), plait.Stream("cpu") as stream:
+        assert_same(fused(stream.put(LARGE)).result().numpy(), LARGE @ LARGE[0] + 1)
 
 
 def test_on_the_simulator():

@@ -16,7 +16,7 @@ from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, 
 from plait.runtime import blas
 
 # The least sizes at which OpenBLAS is faster. NumPy mirrors syrk's triangle on one thread: short sums lose.
-_SYRK_SIDE = 256
+_SYRK_SIDE, _SYRK_RATIO = 256, 8
 _GEMV_SIDE, _GEMV_ELEMENTS = 512, 1 << 21
 
 
@@ -98,9 +98,9 @@ def as_blas_call(storage: Storage, node: Node) -> Fused | None:
             *strides,
             rows,
         )
-        if not mirrored or a.strides[j] != 0 or rows < _SYRK_SIDE or terms < 2 * rows:
+        if not mirrored or a.strides[j] != 0 or rows < _SYRK_SIDE or terms < _SYRK_RATIO * rows:
             return None
-        name, reason = "BLAS syrk", "a matrix times its own transpose is symmetric, which saves half the work"
+        name, reason = "BLAS syrk", "it is faster for a very wide matrix times its own transpose"
     routine = Library(name, partial(blas.product, tuple(map(guess, node.shape))), reason)
     call = replace(node, op=Call(routine, ((node.shape, node.dtype),)))
     return replace(_called(inputs, [call], [storage.order(node)]), writes={node: storage.order(node)})

@@ -39,6 +39,7 @@ _FEW_USES = 64  # of each element of a factor: with more, a stored one is faster
 _PROLOGUE_COST = 4
 _SMALLEST = 32  # elements in a result: fewer would leave most of the register tile idle
 _SHORTEST = 3  # terms in a sum: with no more, storing the result takes all the time
+_SYMMETRIC_SIDE, _SYMMETRIC_TERMS = 256, 64  # from these, mirroring a block is faster than computing it
 _FEW_QUERIES = 4  # with no more, the scores are no larger than the keys
 _FEW_SCORES = 256
 
@@ -92,7 +93,19 @@ def fuse_product(
     if guess(m.extent) * guess(n.extent) < _SMALLEST:
         return None
     ordered = (*[axis for axis in axes if axis not in (m, n)], m, n)
-    return _fusion(stores, ordered, {product: (k, Contract(), (b, a) if swapped else (a, b))})
+    a, b = (b, a) if swapped else (a, b)
+    worth = guess(m.extent) >= _SYMMETRIC_SIDE and guess(k.limit or 0) >= _SYMMETRIC_TERMS
+    op = Contract(symmetric=worth and _are_mirrored(a, b, (*ordered, Axis(k))))
+    return _fusion(stores, ordered, {product: (k, op, (a, b))})
+
+
+def _are_mirrored(a: Value, b: Value, axes: Sequence[Axis]) -> bool:
+    *batch, m, n, k = axes
+    if not (isinstance(a, Window) and isinstance(b, Window)) or (a.node, a.offset) != (b.node, b.offset):
+        return False
+    return m.extent == n.extent and all(
+        x.stride(a) == y.stride(b) for x, y in [(m, n), (k, k), *[(x, x) for x in batch]]
+    )
 
 
 def fuse_attention(

@@ -85,7 +85,9 @@ def compile_graph(graph: Graph, target: Target, *, alone: bool = False) -> Compi
             views = [
                 Operand(memory.slot(node), offset, x.shape, strides_of(x)) for node, offset, x in windows
             ]
-            steps.append(LibraryCall(call.routine.function, tuple(views), memory.results(part)))
+            steps.append(
+                LibraryCall(call.routine.name, call.routine.function, tuple(views), memory.results(part))
+            )
             continue
         if call is not None and isinstance(call.routine, Native):
             results = [replace(out.node, op=Input(out.placement), args=()) for out in fusion.outputs]

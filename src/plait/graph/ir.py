@@ -113,6 +113,9 @@ class Contract:
     """
 
     softmax: Literal["shifted", "plain"] | None = None  # whether its maximum is subtracted before `exp`
+    symmetric: bool = (
+        False  # in the fusion of a GEMM: `b` is `a`, with the last two axes of the result swapped
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,8 +69,8 @@ def _attributes(node: Node) -> list[str]:
             return [f"order={_list(order)}"]
         case Slice(starts, steps):
             return [f"starts={_list(starts)}", f"steps={_list(steps)}"]
-        case Contract(softmax) if softmax:
-            return [f"softmax={softmax}"]
+        case Contract(softmax, symmetric):
+            return [f"softmax={softmax}"] * bool(softmax) + ["symmetric"] * symmetric
         case Call(routine, results, index):
             return [routine.name] + [f"result={index}"] * (len(results) > 1)
         case Concat(axis):

@@ -125,9 +125,9 @@ class _Program:
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
         self.q: Any = None if blocks.turns else +self.load_q(0)
-        self.skips = hooks.masking is not None and self.q is not None
+        self.skips = hooks.masking is not None and not blocks.turns
         if self.skips and hooks.masking == "added":
-            self.reach = np.abs(self.q).max().astype(F64) * (1.01 * blocks.features)
+            self.reach = abs(self.q).max().astype(F64) * (1.01 * blocks.features)
 
     def inside(self) -> Any:
         return self.query + pl.arange(self.blocks.queries) < size_vector(self.shape.queries)
@@ -142,7 +142,7 @@ class _Program:
         return self.hooks.load_v(self.batch, key, self.column, (self.blocks.keys, self.blocks.columns))
 
     def logits(self, key: Any) -> pl.Vector:
-        if self.q is not None:
+        if not self.blocks.turns:
             return pl.dot(self.load_k(key, 0), self.q)
         first = pl.dot(self.load_k(key, 0), self.load_q(0))
         step = self.blocks.features

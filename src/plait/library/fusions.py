@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import plait.lang as pl
+from plait.auto.anchors import guess
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, F32, HALVES, DType
 from plait.base.sizes import Shape
@@ -157,20 +158,36 @@ class Gemm(_Kernel):
     def __init__(self, fusion: Graph, product: Node) -> None:
         a, b = product.args
         super().__init__(fusion, product, {a: (0, 2), b: (2, 1)})
+        self.symmetric = product.op == Contract(symmetric=True)
         *batch, m, n = product.shape
         plain = isinstance(a.op, Input) and isinstance(b.op, Input)
         by_rows = isinstance(a.op, Input) and a.op.strides[-1] == 1
         self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, by_rows)
 
     def blocking(self, target: Target) -> gemm.Blocks:
-        return gemm.blocking(self.shape, target)
+        blocks = gemm.blocking(self.shape, target)
+        if not self.symmetric:
+            return blocks
+        side = 256 if guess(self.shape.m) > 1024 else 128 if guess(self.shape.m) > 384 else 64
+        return blocks._replace(rows=side, columns=side)
 
     def trace(self, blocks: Any) -> TileKernel:
         (a, b), shape = self.product.args, self.shape
-        load_a, load_b = self.factor(a, 1), self.factor(b, 0)
-        return self.traced(
-            lambda: gemm.gemm(shape, blocks, load_a, load_b, self.finish), gemm.grid(shape, blocks)
-        )
+
+        def whole() -> None:
+            gemm.gemm(shape, blocks, self.factor(a, 1), self.factor(b, 0), self.finish)
+
+        def upper() -> None:
+            gemm.gemm(shape, blocks, self.factor(a, 1), self.factor(b, 0), self.finish_twice)
+
+        def half() -> None:  # the blocks are square, and those below the diagonal mirror those above
+            pl.cond(pl.program_id(1) <= pl.program_id(2), upper)
+
+        return self.traced(half if self.symmetric else whole, gemm.grid(shape, blocks))
+
+    def finish_twice(self, batch: Index, i: Any, j: Any, result: pl.Vector) -> None:
+        self.finish(batch, i, j, result)
+        pl.cond(i != j, lambda: self.finish(batch, j, i, result.T))
 
 
 class Attention(_Kernel):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from time import monotonic_ns
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from plait.base import events
 from plait.base.errors import ShapeError
 from plait.base.sizes import Shape, Symbol, evaluate
 from plait.runtime.plan import Allocation, Launch, LibraryCall, Plan, Runner
@@ -76,8 +78,11 @@ def _caller(call: LibraryCall, results: Sequence[Allocation], sizes: Mapping[Sym
     expected = [(numbers(result.shape), result.dtype) for result in results]
 
     def run(*arrays: _Array) -> tuple[_Array, ...]:
+        start = monotonic_ns()
         with np.errstate(all="ignore"):
             found = call.function(*[_view(array, *view) for array, view in zip(arrays, views, strict=True)])
+        if events.logs:
+            events.record("library", call.name, start)
         # Kernels check no bounds, so nothing may reach them but what they were compiled for.
         fresh = [np.asarray(x) for x in (found if isinstance(found, tuple) else (found,))]
         if (given := [(x.shape, x.dtype) for x in fresh]) != expected:
