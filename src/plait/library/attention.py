@@ -124,7 +124,7 @@ class _Program:
         self.batch = unravel(pl.program_id(0), shape.batch)
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
-        self.q: Any = None if blocks.turns else +self.load_q(0)
+        self.q = +self.load_q(0)
         self.skips = hooks.masking is not None and not blocks.turns
         if self.skips and hooks.masking == "added":
             self.reach = abs(self.q).max().astype(F64) * (1.01 * blocks.features)
@@ -142,10 +142,9 @@ class _Program:
         return self.hooks.load_v(self.batch, key, self.column, (self.blocks.keys, self.blocks.columns))
 
     def logits(self, key: Any) -> pl.Vector:
+        first, step = pl.dot(self.load_k(key, 0), self.q), self.blocks.features
         if not self.blocks.turns:
-            return pl.dot(self.load_k(key, 0), self.q)
-        first = pl.dot(self.load_k(key, 0), self.load_q(0))
-        step = self.blocks.features
+            return first
 
         @pl.for_loop(step, size_vector(self.shape.features), step, init_args=[first])
         def total(feature: Any, acc: pl.Vector) -> pl.Vector:
