@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Measure what pipelining gains: the schedule that `fuse` chooses, with and without its circular buffers.
+"""Measure what pipelining gains: `fuse` as it is, against `fuse` with heuristics that may not pipeline.
 
-Both programs come from the text that `explain` prints. One recomputes the caches, and so reads its
-inputs directly; everything else, streaming stores included, is the same. The last rows are a plain GEMM
-kernel with `stages=1` and `stages=3`.
+    python benchmarks/pipelining.py [NAME ...]
+
+Both use streaming stores where the heuristics choose them. The last rows are a plain GEMM kernel with
+`stages=1` and `stages=3`.
 
 The programs take turns in shuffled rounds in one process. A time is the median of the rounds' medians,
 and a gain the median of the ratios within each round. Results are checked against float64 NumPy.
@@ -12,11 +13,12 @@ and a gain the median of the ratios within each round. Results are checked again
 from __future__ import annotations
 
 import functools
+import os
 import random
-import re
 import statistics
 import sys
-import textwrap
+import tempfile
+from unittest import mock
 
 import numpy as np
 from race import TOLERANCE, error_of, median_time
@@ -24,6 +26,8 @@ from workloads import WORKLOADS
 
 import plait
 import plait.lang as pl
+from plait.auto.heuristics import auto_schedule
+from plait.compiler import clear_memory, counts
 
 ROUNDS = 15
 NAMES = (
@@ -32,25 +36,27 @@ NAMES = (
 )  # fmt: skip
 
 
-def program_of(script, pipelined):
-    if not pipelined:
-        caches = re.findall(r"^(\w+) = .*\.cache_after\(", script, re.MULTILINE)
-        script += "".join(f"\n{cache}.recompute()" for cache in caches)
-    scope = {"np": np, "plait": plait}
-    exec(script, scope)
-    program = scope["s"].compile()
-    assert ("prefetch" in program.source("loops")) == pipelined
-    return program
+def program_of(formula, inputs, pipelined):
+    """From empty caches, whose keys do not tell the two apart."""
+    heuristics = functools.partial(auto_schedule, pipelined=pipelined)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, PLAIT_CACHE_DIR=folder),
+        mock.patch("plait.compiler.kernels.auto_schedule", heuristics),
+    ):
+        clear_memory()
+        compiles = counts["compiles"]
+        program = plait.fuse(lambda *a: formula(np, *a), strict=True).compile(*inputs)
+        assert counts["compiles"] > compiles and ("prefetch" in program.source("loops")) == pipelined
+    return functools.partial(program, *inputs)
 
 
 def fused_cases(names):
     for workload in (w for w in WORKLOADS if w.name in names):
         inputs = workload.inputs(0)
-        formula = functools.partial(workload.formula, np)
-        text = plait.fuse(lambda *a, f=formula: f(*a), strict=True).explain(*inputs)
-        script = textwrap.dedent(text[text.index("  with plait") :])
-        calls = [functools.partial(program_of(script, pipelined), *inputs) for pipelined in (False, True)]
-        yield workload.name, calls, formula(*[x.astype(np.float64) for x in inputs]), workload.dtype
+        calls = [program_of(workload.formula, inputs, pipelined) for pipelined in (False, True)]
+        expected = workload.formula(np, *[x.astype(np.float64) for x in inputs])
+        yield workload.name, calls, expected, workload.dtype
 
 
 @plait.kernel("(m,k),(k,n)->(m,n)", grid=lambda m, n: (pl.cdiv(m, 64), pl.cdiv(n, 64)))

@@ -18,31 +18,30 @@ from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.lookahead import ROWS, load_ahead, rows_to_load_ahead
 from plait.auto.segment import ENOUGH_TASKS
 from plait.auto.spaces import build_spaces
-from plait.auto.tiling import CACHE_BYTES, Tiling, choose_tiling, is_streamed
+from plait.auto.tiling import CACHE_BYTES, CHAIN, Tiling, choose_tiling, is_streamed
 from plait.cpu.target import Target
 from plait.graph.indexing import computation, domain
 from plait.graph.ir import Graph, Node, Reduce
-from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
+from plait.graph.reductions import REDUCTIONS
 from plait.schedule.axes import Origin
 from plait.schedule.schedule import Scheduler
 
 _ROW_BUFFER_COST = 6  # of writing a value to a buffer in the cache and reading it back
-_CHAIN = 16  # additions in float32 before a sum moves to float64
 _BLOCKS = 32  # the parts of a reduction that threads share; fixed, so that their number changes no bit
 _TRANSPOSED_TILE = (32, 4)  # in squares that are transposed in registers
 _SHORT_ROW = 4  # vectors
 _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 
-def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Scheduler:
-    """If the inputs are `cached`, as tiles are, nothing is gained by loading them early."""
+def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> Scheduler:
+    """Unless it may be `pipelined`, no input is loaded early: tiles, for one, are in the cache already."""
     group = _group(fusion)
-    tiling = choose_tiling(group, target)
+    tiling = choose_tiling(group, target, pipelined)
     rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
     if group.passes > 1 and rows_fit:
         buffered = _group(fusion, _ROW_BUFFER_COST)
         if len(buffered.links) == len(group.links):
-            group, tiling = buffered, choose_tiling(buffered, target)
+            group, tiling = buffered, choose_tiling(buffered, target, pipelined)
     s = Scheduler(fusion)
     for node in fusion.nodes:
         if node.args and node not in group.members:
@@ -50,7 +49,7 @@ def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Sch
     # A row that is kept for later passes is computed within the first, so that loads overlap arithmetic.
     rows = [n for n, runs in group.private.items() if volume(runs) > SHORT and not isinstance(n.op, Reduce)]
     interleaved = [s[node] for node in rows if s[node].consumers]
-    ahead = [] if cached else rows_to_load_ahead(fusion, group, tiling)
+    ahead = rows_to_load_ahead(fusion, group, tiling) if pipelined else []
     position = 0
     blocks: list[tuple[Node, int]] = []  # reductions over blocks of rows, and the position of these
     for batch in _batches(group):
@@ -60,7 +59,7 @@ def auto_schedule(fusion: Graph, target: Target, *, cached: bool = False) -> Sch
             member = _Member(Axes(s[batch[0]]), batch, group, tiling)
             member.schedule(alike=bool(interleaved), pipelined=bool(ahead))
             position = len(member.shared)
-            if tiling.ahead and member.welford and not cached:
+            if tiling.ahead and member.welford:
                 blocks.append((batch[0], position + len(member.kept) + len(member.folded)))
     s.inline_most()
     for stage in interleaved:
@@ -147,7 +146,7 @@ class _Member:
         steps = self.split_chain() if self.drifts or across or alike else []
         axes.order(self.loops)
         if self.group.folds:  # each part of the rows has its own sums across them
-            chunks, row = axes.split(axes.merge(self.shared), _CHAIN)
+            chunks, row = axes.split(axes.merge(self.shared), CHAIN)
             self.shared = [*axes.split(chunks, _BLOCKS, inner=False), row]
             axes.share(self.shared[:1])
         elif across:
@@ -209,11 +208,10 @@ class _Member:
             if streams := self.tiling.streams:
                 *self.chain, self.folded[-1] = self.axes.split(self.folded[-1], streams, inner=False)
             else:
-                length = SHORT_CHAIN if self.tiling.ahead else _CHAIN  # Welford's states are dear to merge
-                self.folded[-1], *self.chain = self.axes.split(self.folded[-1], length)
+                self.folded[-1], *self.chain = self.axes.split(self.folded[-1], self.tiling.chain)
             return self.chain + short * any(map(self.axes.reduced, self.lane))
         if short:
-            outer, step = self.axes.split(short[-1], _CHAIN)
+            outer, step = self.axes.split(short[-1], CHAIN)
             self.unrolled[self.unrolled.index(short[-1])] = step
             self.folded.append(outer)
             return [step]

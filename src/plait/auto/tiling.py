@@ -10,14 +10,16 @@ from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
 from plait.graph.indexing import domain
 from plait.graph.ir import Cast, Graph, Input, Node, Output, Reduce
-from plait.graph.reductions import REDUCTIONS
+from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
 
+CHAIN = 16  # additions in float32 before a sum moves to float64
 CACHE_BYTES = 1 << 19  # what a core can count on keeping between two passes
 _WIDE_TILE = 1024  # columns: enough of each row for the hardware to prefetch along it
 NARROW_TILE = 256  # columns: the least that is still read at nearly full speed
 _TALL = 2048  # rows: more cannot be walked down in narrow tiles without missing the TLB
 _LIGHT = 40  # the cost up to which a body is cheap enough to repeat
 _HEAVY = 200  # the cost from which even two copies of a body take too long to compile
+_POLYNOMIAL = 12  # the cost of the cheapest elementary function
 _LINE = 64
 _STREAMED_BYTES = 24 << 20  # a kernel that moves more overruns the last-level cache
 
@@ -30,6 +32,7 @@ class Tiling:
     tile: int  # elements of the shared vector loop that the members finish together; 0 for one vector
     streams: int  # rows of a tile that are read at once, from places far apart; 0 for neighbouring rows
     ahead: bool  # neighbouring rows of a tile are reduced in blocks, each loaded during the one before
+    chain: int  # steps in float32 before a reduction moves to float64
     transposed: Run | None  # a shared loop along which an input is contiguous, though vectors are not
     outer: bool  # threads share the shared loops, rather than each member's own
     unroll: bool  # short loops are worth writing out
@@ -40,7 +43,7 @@ class Tiling:
         return min(self.widest, max(self.narrowest, _covering(run.length)))
 
 
-def choose_tiling(group: Group, target: Target) -> Tiling:
+def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
     size, vector = group.largest.size, group.vector
     # What is computed once for a row, such as the float64 division of a mean, does not narrow the vectors.
     costs = {node: cost for member in group.members.values() for node, cost in member.cone.items()}
@@ -68,16 +71,21 @@ def choose_tiling(group: Group, target: Target) -> Tiling:
             ]
             tile = fitting[0] if fitting and own <= _TALL else min(_WIDE_TILE, _covering(vector.length))
             # The hardware prefetches along several distant rows, but not back and forth among near ones.
-            ahead = tile > widest and welford and all(map(_is_welford_of_input, reductions))
+            ahead = pipelined and tile > widest and welford and all(map(_is_welford_of_input, reductions))
             if tile > widest and not ahead:
                 streams = (16 if welford else 8) // (1 if len(_large_arrays(group)) <= 2 else 2)
         tasks *= -(-vector.length // (tile or widest))
+    # Ending a chain is dear where it merges Welford's states, or drains a polynomial's long latency.
+    polynomial = vector is None and group.passes > 1 and max(costs[n] for n in parts) >= _POLYNOMIAL
+    chain = SHORT_CHAIN if ahead or (polynomial and not welford) else CHAIN
     transposed = _transposed(group)
     # Tiny arrays get one schedule whatever their lengths, so that one general kernel serves them all.
     tiny = size <= SMALL // 8
     unroll = not tiny and (group.cost <= _LIGHT or transposed is None)
     outer = tasks >= ENOUGH_TASKS or size <= SMALL
-    return Tiling(native, widest if tiny else native, widest, tile, streams, ahead, transposed, outer, unroll)
+    return Tiling(
+        native, widest if tiny else native, widest, tile, streams, ahead, chain, transposed, outer, unroll
+    )
 
 
 def _is_welford_of_input(node: Node) -> bool:

@@ -59,7 +59,7 @@ def compute(results: Mapping[Node, Array], stored: Mapping[Node, Window], target
             if node not in places:
                 between.append(Buffer("between", node.dtype, "local", product(node.shape)))
                 places[node] = between[-1], 0
-        kernel = lower(auto_schedule(part.fusion, target, cached=True).flow)
+        kernel = lower(auto_schedule(part.fusion, target, pipelined=False).flow)
         arguments = list(zip(kernel.buffers, (*part.inputs, *part.outputs), strict=True))
         ranges = {buffer for buffer, node in arguments if node not in places}
         kernel = run_passes(replace(kernel, body=_within_a_program(kernel.body, ranges, {})))
