@@ -258,6 +258,38 @@ def test_a_kernel_that_would_write_an_argument_of_a_launch(stream):
         plait.launch_op(scale, x, 1.0, x, out=x).result()
 
 
+@pytest.mark.parametrize("target", ["cpu", "sim", "eager"])
+def test_a_kernel_that_stores_to_an_input_is_refused_at_the_call(stream, target):
+    @plait.kernel("(m,n)->(m,n)")
+    def clear(x, y):
+        pl.store(x, (0, 0), pl.load(y, (0, 0), (4, 16)))
+
+    for call in (clear.on(target), plait.fuse(lambda x: clear(x) + 1).on(target)):
+        with pytest.raises(plait.LaunchError, match=r"(?s)stores to `x`.*test_overloads.py"):
+            call(stream.put(A))
+    assert stream.launches == 0
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "fused"])
+def test_a_tuned_kernels_grid_and_out_are_asked_at_the_call(stream, inside):
+    settings = {}
+
+    @plait.autotune([{"unused": 1}, {"unused": 2}])
+    @plait.kernel(
+        "(m,n)->(m,n)", grid=lambda: settings["rows"], out=lambda x: plait.Spec(x.shape, settings["dtype"])
+    )
+    def first_rows(x, y, *, unused):
+        pl.store(y, (pl.program_id(0), 0), pl.load(x, (pl.program_id(0), 0), (16,)))
+
+    call = plait.fuse(lambda x: first_rows(x) * 2) if inside else first_rows
+    x, cases, results = stream.put(A), [(4, "float32"), (1, "float32"), (4, "float64"), (2, "float32")], []
+    with held(stream):
+        for settings["rows"], settings["dtype"] in cases:
+            results.append(call(x))
+    for y, (rows, dtype) in zip(results, cases, strict=True):
+        same(value(y), np.where(np.arange(4)[:, None] < rows, A * (1 + inside), 0).astype(dtype))
+
+
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_kernel_is_traced_at_the_call_and_compiled_on_the_device_thread(stream, tuned):
     settings, x = {"gain": 0}, stream.put(A)
@@ -377,11 +409,12 @@ def test_a_captured_promise_is_a_dependency_only_of_a_launch(stream, other):
     same(value(y), A)
 
 
-def test_mypy_infers_the_overload():
-    root = Path(__file__).parents[1]
+@pytest.mark.parametrize("plugin", ["", "plait.mypy"])
+def test_mypy_infers_the_overload(plugin, tmp_path):
+    root, settings = Path(__file__).parents[1], tmp_path / "mypy.ini"
+    settings.write_text("[mypy]\n" + f"plugins = {plugin}\n" * bool(plugin))
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "--allow-untyped-defs"]
-    cache = ["--cache-dir", str(root / ".mypy_cache" / "overloads")]
-    done = subprocess.run(
-        [*command, *cache, "tests/typed_usage.py"], cwd=root, capture_output=True, text=True
-    )
+    options = ["--config-file", settings, "--cache-dir", root / ".mypy_cache" / f"overloads{plugin}"]
+    files = ["tests/typed_usage.py", *["tests/typed_numpy.py"] * bool(plugin)]
+    done = subprocess.run([*command, *options, *files], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

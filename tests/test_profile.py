@@ -55,6 +55,14 @@ def test_kernels_compiled_before_are_seen_one_by_one_and_only_inside():
     assert observe._observer.value is None
 
 
+def test_library_calls_are_seen():
+    product, matrix = plait.fuse(lambda a, v: a @ v, strict=True), np.ones((2048, 2048), np.float32)
+    assert "BLAS gemv" in product.explain(matrix, matrix[0])
+    with plait.profile(quiet=True) as profile:
+        product(matrix, matrix[0])
+    assert ("library", "BLAS gemv", threading.current_thread().name) in kinds(profile)
+
+
 def test_a_profile_that_overflows_says_so(monkeypatch):
     monkeypatch.setattr(observe, "RECORDS", 8)
     monkeypatch.setattr(observe, "_ring", None)

@@ -508,19 +508,39 @@ def test_a_stream_that_nobody_holds_finishes_its_work_and_reports_what_failed(ca
     assert "never raised" in (text := capsys.readouterr().err) and "lost key" in text
 
 
+def test_a_caller_pauses_only_for_long_native_work_to_begin(stream, monkeypatch):
+    """A Python function would keep the GIL, and the launch would cost its caller 5 ms."""
+    pauses, x = [], stream.put(A)
+    monkeypatch.setattr("plait.streams.worker.Worker._hand_over", lambda self: pauses.append(1))
+    doubled, slow = plait.fuse(lambda x: x * 2), plait.op(lambda x: time.sleep(0.01) or x, out=like_first)
+
+    def pauses_for(function, long_ns):
+        monkeypatch.setattr("plait.streams.generated._LONG_NS", long_ns)
+        function(x).result()
+        pauses.clear()
+        function(x).result()
+        return len(pauses)
+
+    assert pauses_for(doubled, 0) == 1
+    assert pauses_for(doubled, 10**12) == pauses_for(slow, 0) == pauses_for(doubled.on("sim"), 0) == 0
+
+
 def test_a_long_launch_begins_at_once_though_its_caller_keeps_the_gil(stream, monkeypatch):
     monkeypatch.setattr("plait.streams.worker._HANDOVER_SECONDS", PATIENCE)
-    begun = []
-    slow = plait.op(lambda x: begun.append(1) or time.sleep(0.01), out=())
+    monkeypatch.setattr("plait.streams.generated._LONG_NS", 0)
     x, interval = stream.put(A), sys.getswitchinterval()
-    slow(x)
-    stream.synchronize()
+    softmax(x).result()
     sys.setswitchinterval(1000)
     try:
-        slow(x)
-        assert begun == [1, 1]
+        assert softmax(x).done()  # a kernel this small keeps the GIL to its end
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_an_error_on_the_device_thread_blames_no_line_of_threading(stream):
+    with pytest.raises(plait.ShapeError) as caught:
+        plait.launch_op(np.matmul, stream.put(A), A, out=A).result()
+    assert "threading.py" not in "".join([str(caught.value), *caught.value.__notes__])
 
 
 def test_kernels_run_without_the_gil(stream):

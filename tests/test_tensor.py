@@ -14,6 +14,7 @@ import torch
 from streaming import A, same, softmax, stream, value  # noqa: F401
 
 import plait
+import plait.lang as pl
 from plait.base.dtypes import SHORT_NAMES
 
 each_dtype = pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
@@ -97,6 +98,26 @@ def test_a_launchs_result_goes_to_either_library_without_a_copy(stream, dtype): 
     t = (stream.put(np.ones(1 << 14, dtype)) + stream.put(np.ones((), dtype))).result()
     assert torch.from_dlpack(t).data_ptr() == jnp.from_dlpack(t).unsafe_buffer_pointer() == address(t)
     assert float(jnp.from_dlpack(t)[5]) == 2
+
+
+@pytest.mark.parametrize("pool", [True, False], ids=["pool", "nothing compiled yet"])
+def test_small_results_too_go_to_jax_without_a_copy(stream, monkeypatch, pool):  # noqa: F811
+    @plait.kernel("(n)->(n)")
+    def keep(x, y):
+        pl.store(y, (0,), pl.load(x, (0,), (8,)))
+
+    with plait.Fusion() as fusion:
+        fusion.output(fusion.input((None,), "float32") + 0)
+    program, made = plait.Schedule(fusion).compile(), []
+    if not pool:
+        monkeypatch.setattr("plait.runtime.memory._pooled", None)
+    for size in range(1, 9):
+        x = stream.put(np.arange(size, dtype=np.float32))
+        calls = (abs, keep, program)
+        made += [x.result(), *[call(x).result() for call in calls], *[call(x.result()) for call in calls]]
+    for t in made:
+        assert jnp.from_dlpack(t).unsafe_buffer_pointer() == address(t)
+        same(t.numpy(), np.arange(t.size, dtype=np.float32))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

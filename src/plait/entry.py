@@ -155,14 +155,13 @@ def build(
         if target == "eager":
             body = launched.eager_body(mirror, results, first, args, name, function)
         else:
-            body = launched.body(
-                mirror, results, first, args, name, lambda: _bound(trace, _compile(trace, target, name), {})
-            )
+            bind = lambda: _bound(trace, _compile(trace, target, name), {}, aligned=True)  # noqa: E731
+            body = launched.body(mirror, results, first, args, name, target != "sim", bind)
         return _entry(mirror.guards, body, miss, None)
     if overload is Tensor and any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())):
         _require_no_launch(mirror.guards)
     compiled = _compile(trace, target, name, alone=ahead)
-    call = _call(mirror, trace, compiled)
+    call = _call(mirror, trace, compiled, aligned=overload is Tensor)
     if results.lines == ["r0 = out[0]"]:
         return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)
     return _entry(mirror.guards, [f"out = {call}", *results.lines, f"return {results.value}"], miss, compiled)
@@ -209,8 +208,10 @@ def _compile(trace: Trace, target: str, name: str, alone: bool = False) -> Compi
     return compiled
 
 
-def _bound(trace: Trace, compiled: Compiled, sizes: Mapping[Symbol, int]) -> Callable[..., Sequence[Any]]:
-    return trace.bind(runner(compiled.plan, sizes) if trace.graph.outputs else None, sizes)
+def _bound(
+    trace: Trace, compiled: Compiled, sizes: Mapping[Symbol, int], aligned: bool
+) -> Callable[..., Sequence[Any]]:
+    return trace.bind(runner(compiled.plan, sizes, aligned) if trace.graph.outputs else None, sizes)
 
 
 def _require_no_launch(guards: Guards) -> None:
@@ -226,13 +227,13 @@ def _require_condition(mirror: Mirror, trace: Trace) -> None:
         guards.require(f"{guards.name(trace.condition)}(({inputs}), {{{sizes}}})")
 
 
-def _call(mirror: Mirror, trace: Trace, compiled: Compiled) -> str:
+def _call(mirror: Mirror, trace: Trace, compiled: Compiled, aligned: bool) -> str:
     """The expression for the traced leaves."""
     guards, symbols = mirror.guards, tuple(mirror.sizes)
     inputs = "".join(f"{source.name}, " for source in mirror.inputs)
 
     def bind(*values: int) -> Callable[..., Any]:
-        return _bound(trace, compiled, dict(zip(symbols, values, strict=True)))
+        return _bound(trace, compiled, dict(zip(symbols, values, strict=True)), aligned)
 
     if not symbols:
         return f"{guards.name(bind())}({inputs})"

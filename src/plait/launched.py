@@ -16,12 +16,12 @@ from plait.base.source import user_line
 from plait.capture.mirror import Mirror
 from plait.capture.results import Results
 from plait.capture.spec import Spec
+from plait.lang.memory import NO_STORE_TO_INPUT
 from plait.streams.dispatch import first_promise, launch
 from plait.streams.failures import READ_ONLY
-from plait.streams.host import Array, Layout, essential_strides, leaves_of, map_leaves
+from plait.streams.generated import Generated
+from plait.streams.host import Layout, essential_strides, leaves_of, map_leaves
 from plait.streams.promise import TensorAsync
-from plait.streams.results import settled
-from plait.streams.stream import submit
 from plait.trace import Number, Traced
 from plait.trace.dispatch import NO_MUTATION, OUTSIDE
 from plait.trace.layout import named_order
@@ -35,6 +35,8 @@ class MutationError(LaunchError, TraceError):
 
 def refusal(error: TraceError) -> TraceError:
     """Why a function cannot be launched, from why it cannot be traced."""
+    if error.remedy == NO_STORE_TO_INPUT:
+        return MutationError(error.problem, error.line, error.remedy)
     if error.remedy == NO_MUTATION:
         return MutationError(error.problem, error.line, READ_ONLY)
     start = "Do that in" if error.remedy in (None, OUTSIDE) else f"{error.remedy}\nOr write"
@@ -47,6 +49,7 @@ def body(
     first: TensorAsync,
     args: tuple[Any, ...],
     name: str,
+    native: bool,
     compile_and_bind: Callable[[], Callable[..., Sequence[Any]]],
 ) -> list[str]:
     """The statements that follow the guards."""
@@ -56,8 +59,8 @@ def body(
     inputs = "".join(
         f"{mirror.at_launch.get(source, '{}').format(source.name)}, " for source in mirror.inputs
     )
-    work = guards.name(_work(compile_and_bind, layouts))
-    call = f"{guards.name(submit)}({stream}, {guards.name(name)}, {work}, ({inputs}), {guards.name(layouts)})"
+    work = Generated(name, layouts, lambda inputs: compile_and_bind(), native)
+    call = f"{guards.name(work.launch)}({stream}, ({inputs}))"
     # Such as np.shape(x): there is nothing to compute.
     return [f"out = {call}"] * bool(layouts) + [*results.lines, f"return {results.value}"]
 
@@ -101,20 +104,6 @@ def _first(mirror: Mirror, args: tuple[Any, ...]) -> str:
     first = mirror.guards.let(f"{mirror.guards.name(first_promise)}((args, kwargs))")
     mirror.guards.require(f"{first} is not None")
     return first
-
-
-def _work(
-    compile_and_bind: Callable[[], Callable[..., Sequence[Any]]], layouts: list[Layout]
-) -> Callable[[list[Any]], list[Array]]:
-    run: Callable[..., Sequence[Any]] | None = None
-
-    def work(inputs: list[Any]) -> list[Array]:
-        nonlocal run
-        if run is None:  # Two streams may both get here. The compiler's cache lets only one compile.
-            run = compile_and_bind()
-        return settled([*run(*inputs)], layouts)
-
-    return work
 
 
 def _layout(leaf: Any, device: str) -> Layout:

@@ -116,9 +116,9 @@ class Profile:
 
 
 def profile(path: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> Profile:
-    """A context manager that records traces, compiles, launches, waits and kernels, on every thread.
+    """A context manager that records traces, compiles, launches, waits, kernels and library calls.
 
-    At its end it prints a table, unless `quiet`, and saves a Chrome trace at `path`, if that is given. It
-    does not wait for streams: synchronise them inside the block.
+    It sees every thread. At its end it prints a table, unless `quiet`, and saves a Chrome trace at `path`, if
+    that is given. It does not wait for streams: synchronise them inside the block.
     """
     return Profile(path, quiet)

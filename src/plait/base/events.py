@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 
 class Event(NamedTuple):
-    """`kind` is "trace", "compile", "launch", "run", "wait" or "kernel". Times are `time.monotonic_ns`."""
+    """`kind` is trace, compile, launch, run, wait, kernel or library. Times are `time.monotonic_ns`."""
 
     kind: str
     name: str

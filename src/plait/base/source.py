@@ -7,6 +7,7 @@ import linecache
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 _PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PLAIT, os.path.dirname(np.__file__) + os.sep)
+_LIBRARIES = (_PLAIT, os.path.dirname(np.__file__) + os.sep, threading.__file__)
 _COMMAND = _PLAIT + "cli" + os.sep  # it uses Plait as any program does
 
 
@@ -51,7 +52,7 @@ def without_lines() -> Iterator[None]:
 
 
 def user_line() -> Line | None:
-    """The innermost line on the stack that is neither Plait's nor NumPy's."""
+    """The innermost line on the stack that is neither Plait's nor NumPy's, nor the start of a thread."""
     if _no_user.get():
         return None
     frame = user_frame(2)

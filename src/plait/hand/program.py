@@ -19,12 +19,16 @@ from plait.cpu.target import Target
 from plait.graph.ir import Graph, Node
 from plait.hand.fusion import Definition
 from plait.program import Program, check_arrays
+from plait.runtime.interpreted import is_interpreted
 from plait.runtime.launch import runner
 from plait.runtime.observe import name_kernels
 from plait.schedule.schedule import Scheduler, Stage, Step
 from plait.schedule.sorting import sort_stages
-from plait.streams.dispatch import first_promise, has_tensors, launch, on_tensors
+from plait.streams.dispatch import first_promise, has_tensors, on_tensors
+from plait.streams.generated import Generated
 from plait.streams.promise import TensorAsync
+from plait.streams.results import layouts
+from plait.streams.tensor import Tensor
 from plait.trace import is_traced
 from plait.trace.dispatch import refuse
 
@@ -54,7 +58,7 @@ class ScheduledProgram(Program[Any]):
             node: flow[target].siblings for node, (target, _) in sort_stages(flow)[1].items()
         }
         self._variant = cache(partial(_compile, flow.graph, steps, target))
-        self._runner, self._out = lru_cache(256)(self._bind), lru_cache(256)(self._describe)
+        self._runner, self._work = lru_cache(256)(self._bind), lru_cache(256)(self._launched)
         self._compiled = self._variant(())
 
     def __repr__(self) -> str:
@@ -70,8 +74,10 @@ class ScheduledProgram(Program[Any]):
             arriving = [
                 x if type(x) is TensorAsync else _ready(x, spec) for x, spec in zip(args, specs, strict=True)
             ]
-            out = self._out(*[(x.shape, x.dtype) for x in arriving])
-            return launch(first.stream, "program", self, args, {}, out, as_tensors=False)
+            work = self._work(first.device, *[(x.shape, x.dtype) for x in arriving])
+            return work.call(
+                first.stream, [x if type(x) is Tensor else y for x, y in zip(args, arriving, strict=True)]
+            )
         given = [_ready(arg, spec) for arg, spec in zip(args, specs, strict=True)]
         key = [(a.dtype, a.shape, None if a.flags.c_contiguous else a.strides) for a in given]
         results = self._runner(*key)(*given)
@@ -79,11 +85,12 @@ class ScheduledProgram(Program[Any]):
             results = [arrays.to_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _describe(self, *inputs: tuple[tuple[int, ...], np.dtype[Any]]) -> Spec | tuple[Spec, ...]:
+    def _launched(self, device: str, *inputs: tuple[tuple[int, ...], np.dtype[Any]]) -> Generated:
         sizes = bind_sizes(self._definition, [Spec(shape, dtype) for shape, dtype in inputs])
         results = [output.node for output in self._definition.trace.graph.outputs]
         out = [Spec([evaluate(size, sizes) for size in node.shape], node.dtype) for node in results]
-        return out[0] if len(out) == 1 else tuple(out)
+        native = not is_interpreted(self._compiled.plan)
+        return Generated("program", layouts(out, device), lambda inputs: self, native)
 
     def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
         if (node := self._scheduler.node_of(stage)) not in self._targets:
@@ -98,7 +105,9 @@ class ScheduledProgram(Program[Any]):
                 steps = {Symbol(f"s{k}_{axis}", None): s // dtype.itemsize for axis, s in enumerate(strides)}
                 general.append((node, tuple(1 if step == 1 else s.size for s, step in steps.items())))
                 sizes |= steps
-        return self._definition.trace.bind(runner(self._variant(tuple(general)).plan, sizes), sizes)
+        return self._definition.trace.bind(
+            runner(self._variant(tuple(general)).plan, sizes, aligned=True), sizes
+        )
 
 
 def _ready(value: Any, spec: Spec) -> Any:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from plait import launched
+from plait.base.errors import TraceError
 from plait.base.source import namesake, user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
@@ -17,9 +19,10 @@ from plait.kernels import launches, operands, tuning
 from plait.kernels.fused import TracedCall
 from plait.kernels.launches import kind_of
 from plait.kernels.program import KernelProgram, examples
-from plait.kernels.runners import compiled_runner, eager_runner
+from plait.kernels.runners import compiled_runner, eager_runner, rehearse
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variants, frozen
+from plait.lang.memory import NO_STORE_TO_INPUT
 from plait.lang.tracer import KindError
 from plait.program import Program, checked_target, default_target
 from plait.streams.dispatch import first_promise, has_tensors, on_tensors
@@ -191,28 +194,40 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         layouts = [*map(operands.layout_of, values), *absent]
 
         def bind(chosen: dict[str, Any]) -> Binding:
-            return launches.placed(
-                definition.bind(layouts, chosen, definition.planned(values, chosen)), inputs
-            )
+            return definition.bind(layouts, chosen, definition.planned(values, chosen))
 
         traced = None if target == "eager" else self._variants
-        candidates = tuner.candidates(constants, bind, traced) if tuner else [(constants, bind(constants))]
-        variants, is_fresh = self._variants.pinned([binding for _, binding in candidates if traced])
-        fixed = Kernel(definition, variants, None, target)
-
-        def prepare(arrays: Sequence[Any]) -> Callable[..., Any]:
-            def caller(binding: Binding, outputs: Sequence[None] = ()) -> Callable[..., Any]:
-                return fixed._caller(binding, [*arrays, *outputs], fixed._call)[1]
-
-            if tuner is None or target != "cpu":
-                return caller(candidates[0][1])
-            trial = tuning.trials(arrays, absent, lambda binding: caller(binding, absent))
-            return caller(tuner.choose(candidates, variants, trial))
-
-        launcher = launches.launcher(definition, candidates[0][1], inputs, prepare)
+        try:
+            candidates = (
+                tuner.candidates(constants, bind, traced) if tuner else [(constants, bind(constants))]
+            )
+            variants, is_fresh = self._variants.pinned([binding for _, binding in candidates if traced])
+            if not traced and (mistake := rehearse(definition, candidates[0][1])[0]) is not None:
+                raise mistake
+        except TraceError as error:
+            if error.remedy == NO_STORE_TO_INPUT:
+                raise launched.refusal(error) from None
+            raise
+        prepare = functools.partial(self._pinned_caller, candidates, variants)
+        launcher = launches.launcher(definition, candidates[0][1], inputs, prepare, target == "cpu")
         asks = callable(definition.out) and any(map(operands.is_number, inputs))  # it may read their values
         _keep(self._calls, key, (is_fresh if traced and not asks else _never, launcher))
         return launcher
+
+    def _pinned_caller(
+        self, candidates: Sequence[tuple[dict[str, Any], Binding]], variants: Variants, given: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """For arrays that come after the call was bound and traced. It asks `grid` and `out` nothing more."""
+        definition, count = self._definition, self._definition.inputs
+        fixed = Kernel(definition, variants, None, self._chosen_target())
+        values = [*given, *[None] * (len(definition.names) - len(given))]
+        candidates = [(constants, launches.placed(binding, values)) for constants, binding in candidates]
+        binding = candidates[0][1]
+        if self._tuner is not None and fixed._target == "cpu":
+            prepare = lambda binding: fixed._caller(binding, values, fixed._call)[1]  # noqa: E731
+            trial = tuning.trials(values[:count], values[count:], prepare)
+            binding = self._tuner.choose(candidates, variants, trial)
+        return fixed._caller(binding, given, fixed._call)[1]
 
     def _traced(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, constants = self._definition.arrange(args, kwargs)
@@ -228,8 +243,12 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
             )
             variants, is_fresh = self._variants.pinned([binding for _, binding in candidates])
             tracer.guards[tracer.term(is_fresh)] = True
-            fixed = Kernel(self._definition, variants, self._tuner, self._target)
-            results = call.at_run_time(functools.partial(fixed._call, **constants))
+            if all(binding.is_concrete for _, binding in candidates):  # as in every launch
+                run = launches.by_strides(functools.partial(self._pinned_caller, candidates, variants))
+            else:
+                fixed = Kernel(self._definition, variants, self._tuner, self._target)
+                run = functools.partial(fixed._call, **constants)
+            results = call.at_run_time(run)
         return results[0] if len(results) == 1 else results
 
 

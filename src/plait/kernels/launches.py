@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 from plait.capture.spec import Spec
 from plait.kernels import operands
 from plait.kernels.signature import Binding, Definition
-from plait.streams.dispatch import launch, refuse_write
+from plait.streams.dispatch import refuse_write
+from plait.streams.generated import Generated
 from plait.streams.promise import TensorAsync
+from plait.streams.results import layouts
 from plait.streams.tensor import Tensor, host_array
 
 
@@ -45,18 +47,22 @@ def described(inputs: Sequence[Any]) -> list[Any]:
     return [x if operands.is_number(x) else Spec(x.shape, x.dtype) for x in inputs]
 
 
-def placed(binding: Binding, inputs: Sequence[Any]) -> Binding:
-    """With the strides that the inputs will have on the device thread."""
-    layouts = list(binding.layouts)
-    for k, x in enumerate(inputs):
-        if type(x) is TensorAsync:
-            strides = x._layout.strides
-        elif type(x) is Tensor or type(x) is np.ndarray:
-            strides = (x._array if type(x) is Tensor else np.empty_like(x)).strides
-        else:
-            continue
-        layouts[k] = replace(layouts[k], strides=tuple(stride // x.itemsize for stride in strides))
-    return replace(binding, layouts=tuple(layouts))
+def placed(binding: Binding, values: Sequence[Any]) -> Binding:
+    """With the strides that the arrays have, once they are there. None stands for a new output."""
+    pairs = zip(values, binding.layouts, strict=True)
+    return replace(binding, layouts=tuple(old if x is None else operands.layout_of(x) for x, old in pairs))
+
+
+def by_strides(prepare: Callable[[Sequence[Any]], Callable[..., Any]]) -> Callable[..., Any]:
+    """The function that `prepare` gives for its arguments, which differ in nothing else from call to call."""
+    known: dict[Hashable, Callable[..., Any]] = {}
+
+    def call(*values: Any) -> Any:
+        if (key := tuple([getattr(x, "strides", None) for x in values])) not in known:
+            known[key] = prepare(values)
+        return known[key](*values)
+
+    return call
 
 
 def launcher(
@@ -64,16 +70,10 @@ def launcher(
     binding: Binding,
     inputs: Sequence[Any],
     prepare: Callable[[Sequence[Any]], Callable[..., Any]],
+    native: bool,
 ) -> Callable[..., Any]:
     """The function for calls on inputs like these. `prepare` compiles, on the device thread, given data."""
     first = next(k for k, value in enumerate(inputs) if type(value) is TensorAsync)
-    specs = [Spec(each.shape, each.dtype) for each in binding.layouts[definition.inputs :]]  # type: ignore[arg-type]
-    out, name = specs[0] if len(specs) == 1 else tuple(specs), definition.name
-    call: Callable[..., Any] | None = None
-
-    def run(*arrays: Any) -> Any:
-        nonlocal call
-        call = call or prepare(arrays)
-        return call(*arrays)
-
-    return lambda *args: launch(args[first]._stream, name, run, args, {}, out, False)
+    out = layouts(binding.layouts[definition.inputs :], inputs[first].device)
+    call = Generated(definition.name, out, prepare, native).call
+    return lambda *args: call(args[first]._stream, args)

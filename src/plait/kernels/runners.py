@@ -57,7 +57,7 @@ def compiled_runner(
     loops = any(isinstance(step, ir.Loop | ir.While) for step in ir.walk(recording.kernel.body.steps))
     long = loops or evaluate(product(binding.grid), {}) > _FEW_PROGRAMS
     launch = Launch(code.loaded, (*slots[:inputs], *given, *outputs), sizes, long=long)
-    run = runner(Plan(taken, allocations, (launch,), outputs))
+    run = runner(Plan(taken, allocations, (launch,), outputs), aligned=True)
     if not tables and not failures:
         return run
 
@@ -84,7 +84,7 @@ def _check_stages(kernel: ir.TileKernel) -> None:
         transform_pipelines(lower_tiles(kernel, host_target(), in_place=False))
 
 
-def _rehearse(
+def rehearse(
     definition: Definition, binding: Binding
 ) -> tuple[PlaitError | None, Mapping[Path, tuple[bool, ...]]]:
     """Trace as compiling would, unseen, since a run does not reach every branch and body.
@@ -122,7 +122,7 @@ def eager_runner(definition: Definition, binding: Binding, passed: Sequence[bool
     grid: Any = binding.grid
 
     def run(*given: Any) -> tuple[Any, ...]:
-        mistake, weakness = _rehearse(definition, binding)
+        mistake, weakness = rehearse(definition, binding)
         values = _completed(binding, passed, given)
         if mistake is not None:  # it runs all the same, so that its prints can show what led there
             values[definition.inputs :] = [output.copy() for output in values[definition.inputs :]]

@@ -49,6 +49,11 @@ class Binding:
     constants: Mapping[str, Any]
     grid: Shape
 
+    @property
+    def is_concrete(self) -> bool:
+        """Whether it has no size that is known only at run time."""
+        return all(isinstance(size, int) for size in (*self.sizes.values(), *self.grid))
+
 
 def _parse(text: str) -> tuple[tuple[Axes, ...], ...]:
     found = _SIGNATURE.fullmatch(re.sub(r"\s*([(),]|->)\s*", r"\1", text)) if isinstance(text, str) else None

@@ -23,6 +23,10 @@ from plait.tiles import ir
 from plait.trace.dispatch import record
 from plait.trace.elementwise import broadcast_shapes
 
+NO_STORE_TO_INPUT = (
+    "Make it an output, after the arrow of the signature. Outputs may be read as well as written."
+)
+
 
 class Buffer:
     """An array that a kernel was given, or scratch from `pl.alloc`. `pl.load` and `pl.store` reach it."""
@@ -102,7 +106,7 @@ def _array_of(tracer: KernelTracer, buffer: Buffer, writes: bool = False) -> Arr
         raise TraceError(
             f"the kernel stores to `{buffer._array.buffer.name}`, which is an input",
             tracer.line,
-            "Make it an output, after the arrow of the signature. Outputs may be read as well as written.",
+            NO_STORE_TO_INPUT,
         )
     return buffer._array
 

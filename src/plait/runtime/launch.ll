@@ -11,7 +11,7 @@
   i64,  ; 6 the bytes of scratch that temporaries take; workspace follows them
   i64   ; 7 the elements of all outputs and temporaries
 }
-%Array = type { i64, ptr, i64, ptr, ptr }   ; bytes, dtype, rank, shape, strides (null: C order)
+%Array = type { i64, ptr, i64, ptr, ptr }   ; bytes (or more), dtype, rank, shape, strides (null: C order)
 %Launch = type { ptr, ptr, ptr, i64, ptr }  ; kernel, workspace_bytes, sizes, buffers, a %Place for each
 %Place = type { i64, i64, i64 }             ; a base (inputs, outputs, scratch), bytes into it, bytes to clear
 

@@ -36,15 +36,16 @@ _METH_FASTCALL = 0x80
 _bind: Callable[[tuple[object, ...]], Runner] | None = None
 
 
-def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Runner:
+def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({}), aligned: bool = False) -> Runner:
     """A function from the plan's inputs to its outputs, for these values of its symbols.
 
     It checks nothing about its arguments but their number: they must be aligned, native arrays with the
-    shapes, strides and dtypes that the plan was compiled for.
+    shapes, strides and dtypes that the plan was compiled for. If `aligned`, small outputs too start on a
+    cache line, which costs a little time, and which JAX needs to share their memory.
     """
     steps = [step for step in plan.launches if isinstance(step, Launch)]
     if len(steps) < len(plan.launches):
-        return interleaved(plan, sizes, lambda part: runner(part, sizes))
+        return interleaved(plan, sizes, lambda part: runner(part, sizes, aligned))
     if is_interpreted(plan):
         return interpreting_runner(plan, sizes)
     tables: list[array[int]] = []
@@ -64,7 +65,8 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({})) -> Ru
     for slot in results:
         layout = made[slot]
         strides = table(layout.strides) if layout.strides else 0
-        outputs += layout.bytes, id(layout.dtype), len(layout.shape), table(layout.shape), strides
+        pooled = max(layout.bytes, _CONSTANTS["POOLED_BYTES"] * aligned)  # it only picks the allocator
+        outputs += pooled, id(layout.dtype), len(layout.shape), table(layout.shape), strides
     launches: list[int] = []
     to_clear = {slot: layout.bytes for slot, layout in made.items() if layout.zeroed}
     for launch in steps:

@@ -28,7 +28,9 @@ define ptr @use_pool() {
 ; Takes the newest block that is at most a quarter too large: it is the likeliest to be in the cache.
 define ptr @pool_malloc(ptr %context, i64 %bytes) {
 entry:
-  %count = load i64, ptr @idle_count
+  %idle = load i64, ptr @idle_count
+  %small = icmp ult i64 %bytes, $POOLED_BYTES
+  %count = select i1 %small, i64 0, i64 %idle
   %tolerated = lshr i64 %bytes, 2
   br label %search
 
@@ -75,7 +77,9 @@ weigh:
   %capacity = load i64, ptr %capacity.at
   %room = sub i64 $IDLE_BYTES, %capacity
   %too.large = icmp slt i64 %room, 0
-  br i1 %too.large, label %drop, label %keep
+  %too.small = icmp ult i64 %capacity, $POOLED_BYTES  ; it would push out a block that is dear to make
+  %unwanted = or i1 %too.large, %too.small
+  br i1 %unwanted, label %drop, label %keep
 
 drop:
   call void @delete_block(ptr %block)

@@ -16,7 +16,7 @@ from plait.runtime import native
 ALIGNMENT = 64
 
 CONSTANTS = {
-    # Smaller outputs come from NumPy's own allocator, and smaller scratch from the stack.
+    # Smaller outputs come from NumPy's own allocator unless they must be aligned, and scratch from the stack.
     "POOLED_BYTES": 16 << 10,
     "IDLE_BYTES": 256 << 20,
     "IDLE_BLOCKS": 64,
@@ -31,7 +31,7 @@ EXPORTS = (*_HANDLER, "use_pool")
 
 _capsule = native.immortal(ctypes.py_object())
 IMPORTS = {"handler_capsule": ctypes.addressof(_capsule)}
-_pooled = contextvars.Context()  # in which NumPy allocates from the pool, once there is one
+_pooled: contextvars.Context | None = None  # in which NumPy allocates from the pool, once there is one
 
 
 class _Handler(ctypes.Structure):
@@ -57,9 +57,17 @@ def connect(code: Loaded) -> None:
 
 def copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A packed copy in the array's own order of axes. A large one comes from the pool, as an output does."""
-    if array.nbytes < CONSTANTS["POOLED_BYTES"]:
-        return array.copy("K")
-    made = _pooled.copy().run(np.empty_like, array)
+    return array.copy("K") if array.nbytes < CONSTANTS["POOLED_BYTES"] else aligned_copy(array)
+
+
+def aligned_copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """As `copy`, and it starts on a cache line."""
+    if _pooled is not None:
+        made = _pooled.copy().run(np.empty_like, array)
+    else:  # nothing has been compiled yet
+        block = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % ALIGNMENT
+        made = np.ndarray(array.shape, array.dtype, block, start, np.empty_like(array).strides)
     made[...] = array
     return made
 

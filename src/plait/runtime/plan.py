@@ -56,6 +56,7 @@ class Operand:
 class LibraryCall:
     """Python between kernels: it is given read-only views, and returns the arrays for the slots `results`."""
 
+    name: str
     function: Callable[..., Any]
     operands: tuple[Operand, ...]
     results: tuple[int, ...]

@@ -90,7 +90,7 @@ def launch(
         if kwargs:
             inputs, tree = _flat(args, kwargs, device)
     call = (copy_context(), function, as_tensors, tree, outline, layouts)
-    made = submit(stream, name, MethodType(_run, call), inputs, layouts, 4)
+    made = submit(stream, name, MethodType(_run, call), inputs, layouts, False)
     return made[0] if outline is None else results.filled(outline, made)
 
 

@@ -67,6 +67,7 @@ class Operators:
         all = any = argmax = argmin = max = mean = min = prod = std = sum = var = _operation
         astype = clip = conj = conjugate = copy = dot = round = _operation
         flatten = ravel = reshape = squeeze = swapaxes = transpose = _operation
+        argsort = cumprod = cumsum = diagonal = repeat = take = trace = _operation
 
     @property
     def ndim(self) -> int:
@@ -109,13 +110,13 @@ class Operators:
 
 
 _OPERANDS = (Operators, float, int, np.ndarray, np.generic, complex, list, tuple)
-_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_COMPARISONS = "lt le gt ge eq ne"
+BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 _UNARY = "neg pos abs invert"
 _ATTRIBUTES = "T mT real imag"
 _METHODS = """
     all any argmax argmin max mean min prod std sum var astype clip conj conjugate copy dot round
-    flatten ravel reshape squeeze swapaxes transpose
+    flatten ravel reshape squeeze swapaxes transpose argsort cumprod cumsum diagonal repeat take trace
 """
 
 
@@ -138,11 +139,11 @@ def _method(name: str) -> Callable[..., Any]:
 
 def _install() -> None:
     special: dict[str, object] = {"divmod": _binary(divmod), "rdivmod": _binary(divmod, True)}
-    for name in _BINARY.split():
+    for name in BINARY:
         plain, in_place = getattr(operator, f"__{name}__"), getattr(operator, f"i{name}")
         special |= {name: _binary(plain), f"r{name}": _binary(plain, True)}
         special[f"i{name}"] = lambda self, other, function=in_place: self._update(function, other)
-    for name in _COMPARISONS.split():
+    for name in COMPARISONS:
         special[name] = _binary(getattr(operator, name))
     for name in _UNARY.split():
         special[name] = lambda self, function=getattr(operator, name): fused_form(function)(self)  # noqa: B008

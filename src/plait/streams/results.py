@@ -132,7 +132,7 @@ def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
         elif is_frozen(values[k]):
             values[k] = read_only(values[k])
         else:
-            values[k] = frozen(laid_out(memory.copy(values[k]), layout))
+            values[k] = frozen(laid_out(memory.aligned_copy(values[k]), layout))
     return values
 
 

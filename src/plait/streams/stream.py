@@ -35,7 +35,7 @@ class Stream:
 
     __slots__ = ("__weakref__", "_device", "_worker")
 
-    def __init__(self, device: str = CPU, *, max_pending: int = 1024) -> None:
+    def __init__(self, device: str = CPU, max_pending: int = 1024) -> None:
         self._device = checked_device(device)
         if isinstance(max_pending, bool) or not hasattr(max_pending, "__index__"):
             raise TypeError(f"max_pending must be an int, not {max_pending!r}")
@@ -66,7 +66,7 @@ class Stream:
         if this_thread.is_device:
             raise refuse_on_device("put an array on a stream")
         self._worker.require_open()
-        copy = snapshot(host_array(array, self._device))
+        copy = frozen(memory.aligned_copy(host_array(array, self._device)))
         made = _new(TensorAsync)
         made._layout = Layout(copy.shape, copy.dtype, byte_strides(copy), self._device)
         made._outcome, made._stream, made._ticket = copy, self, 0
@@ -116,11 +116,11 @@ def snapshot(array: Array) -> Array:
 
 
 def submit(
-    stream: Stream, name: str, work: Work, inputs: Sequence[Any], layouts: Sequence[Layout], depth: int = 3
+    stream: Stream, name: str, work: Work, inputs: Sequence[Any], layouts: Sequence[Layout], hand_over: bool
 ) -> list[TensorAsync]:
     """One launch. `work` gets `inputs`, with each TensorAsync among them replaced by its ndarray.
 
-    `depth` is for `user_frame`. This is most of what a launch costs its caller, so it makes few calls.
+    `hand_over` is for `Worker.push`. This is most of what a launch costs its caller, so it makes few calls.
     """
     if this_thread.is_device:
         raise refuse_on_device("launch")
@@ -130,9 +130,9 @@ def submit(
         result = _new(TensorAsync)
         result._layout, result._outcome, result._stream = layout, None, stream
         results.append(result)
-    frame = user_frame(depth)
+    frame = user_frame(4)  # every road here has two more frames of ours
     ticket = stream._worker.push(
-        (name, work, inputs, results, frame and frame.f_code, frame and frame.f_lasti)
+        (name, work, inputs, results, frame and frame.f_code, frame and frame.f_lasti), hand_over
     )
     for result in results:
         result._ticket = ticket

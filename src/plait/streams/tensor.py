@@ -69,7 +69,7 @@ class Tensor(Operators):
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_DEVICES[self.device]
 
-    if not TYPE_CHECKING:  # or NumPy's annotations would claim that np.exp(tensor) is an ndarray
+    if not TYPE_CHECKING:  # or, without plait.mypy, NumPy's annotations would call np.exp(tensor) an ndarray
 
         def __array__(self, dtype=None, copy=None):
             return np.array(self._array.view(), dtype, copy=copy)

@@ -24,11 +24,9 @@ from plait.base.source import user_line
 from plait.streams.failures import Failure
 
 Job: TypeAlias = tuple[Any, ...]
-"""A launch's name, and then whatever `execute` needs."""
+"""Whatever `execute` needs."""
 
 _SLICE_SECONDS = 0.05  # Ctrl-C does not end a wait on a lock if the signal reaches another thread.
-_LONG_NS = 2_000_000
-_MOST_LONG = 1024
 _HANDOVER_SECONDS = 0.001
 _MOST_MENTIONED = 16
 
@@ -69,7 +67,6 @@ class Worker:
         self._limit = 0  # the capacity while the thread takes launches, so that one test covers all
         self._waiting: dict[int, list[Callable[[], object]]] = {}
         self._greeting: threading.Lock | None = None
-        self._long: set[str] = set()  # the names of the launches that last took long
         self.finished = self.queued
         self.unraised: dict[Failure, None] = {}
 
@@ -79,8 +76,11 @@ class Worker:
         thread.start()
         self._thread, self._limit = thread, self.capacity
 
-    def push(self, job: Job) -> int:
-        """Queue a launch, as soon as there is room, and return its ticket."""
+    def push(self, job: Job, hand_over: bool) -> int:
+        """Queue a launch, as soon as there is room, and return its ticket.
+
+        With `hand_over`, an idle thread gets the GIL at once, so the launch had better soon give it back.
+        """
         while True:
             with self._lock:
                 if (pending := self.queued - self.finished) < self._limit:
@@ -94,12 +94,12 @@ class Worker:
                     continue
                 oldest = self.queued - self.capacity + 1
             self.wait(oldest, what="room in the queue", unless=lambda: self.closed)
-        if not pending and job[0] in self._long:
+        if hand_over and not pending:
             self._hand_over()
         return ticket
 
     def _hand_over(self) -> None:
-        """Let the idle thread begin now. It needs the GIL for that, which a busy caller keeps for 5 ms."""
+        """A busy caller would keep the GIL for 5 ms, and the thread needs it to begin."""
         greeting = threading.Lock()
         greeting.acquire()
         self._greeting = greeting
@@ -147,12 +147,11 @@ class Worker:
 
     def _serve(self) -> None:
         this_thread.is_device = True
-        jobs, execute, clock = self._jobs, self._execute, time.monotonic_ns
+        jobs, execute = self._jobs, self._execute
         while (job := jobs.get()) is not None:
             if (greeting := self._greeting) is not None:
                 self._greeting = None
                 greeting.release()
-            name, start = job[0], clock()
             failure = execute(job)
             del job  # the arguments go back to the pool before anybody hears that the launch is done
             if jobs is not self._jobs:
@@ -161,10 +160,6 @@ class Worker:
                 failure.release_locals()
                 failure.enlist(self.unraised)
                 del failure
-            if clock() - start < _LONG_NS:
-                self._long.discard(name)
-            elif len(self._long) < _MOST_LONG:
-                self._long.add(name)
             self.finished = ticket = self.finished + 1
             if ticket in self._waiting:  # without the lock, which a waiting signal handler may hold
                 self._wake(ticket)
