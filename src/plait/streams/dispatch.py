@@ -1,6 +1,7 @@
 """The arguments' types choose between running here and launching: for ops, kernels and programs.
 
-A fused function makes the same choice in its guards, and then takes the same road, `stream.submit`.
+A fused function makes the same choice in its guards. Every launch then takes one road, `stream.submit`: from
+`launch` here for Python, and from `Generated` for generated code.
 """
 
 from __future__ import annotations
@@ -100,7 +101,7 @@ def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[t
     for value in args:
         if kwargs or isinstance(value, CONTAINERS):
             break
-        inputs.append(_kept(value, device))
+        inputs.append(kept(value, device))
     if not kwargs and len(inputs) == len(args):
         return tuple(inputs), None
     start = len(inputs)
@@ -108,14 +109,15 @@ def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[t
     def taken(leaf: Any) -> Any:
         if type(leaf) not in _OURS and not is_host_array(leaf):
             return leaf
-        inputs.append(_kept(leaf, device))
+        inputs.append(kept(leaf, device))
         return _PLACE
 
     containers = map_leaves(taken, (args[start:], kwargs))
     return tuple(inputs), (start, containers)
 
 
-def _kept(value: Any, device: str) -> Any:
+def kept(value: Any, device: str) -> Any:
+    """An argument as the queue holds it: a host array is copied."""
     copied = type(value) not in _AS_THEY_ARE and is_host_array(value)
     return snapshot(host_array(value, device)) if copied else value
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from plait.streams.dispatch import is_host_array
+from plait.streams.dispatch import kept
 from plait.streams.host import Array, Layout
 from plait.streams.promise import TensorAsync
 from plait.streams.results import settled
-from plait.streams.stream import Stream, snapshot, submit
-from plait.streams.tensor import Tensor, host_array
+from plait.streams.stream import Stream, submit
+from plait.streams.tensor import Tensor
 
 _LONG_NS = 2_000_000
 
@@ -41,7 +41,7 @@ class Generated:
 
     def call(self, stream: Stream, args: Sequence[Any]) -> TensorAsync | tuple[TensorAsync, ...]:
         """As `launch`, for arguments as the user gives them."""
-        inputs = [x if type(x) is TensorAsync else _kept(x, stream._device) for x in args]
+        inputs = [x._array if type(x) is Tensor else kept(x, stream._device) for x in args]
         made = submit(stream, self._name, self._work, inputs, self._layouts, self._is_long)
         return made[0] if len(made) == 1 else tuple(made)
 
@@ -53,9 +53,3 @@ class Generated:
         self._is_long = self._native and monotonic_ns() - start >= _LONG_NS
         made = [*made] if isinstance(made, tuple | list) else [made]
         return settled(made, self._layouts)
-
-
-def _kept(value: Any, device: str) -> Any:
-    if type(value) is Tensor:
-        return value._array
-    return snapshot(host_array(value, device)) if is_host_array(value) else value
