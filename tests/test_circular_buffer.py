@@ -172,6 +172,8 @@ def batch_norm(x):
     [
         (stable_softmax, [(1001, 777)], "float32"),
         (stable_softmax, [(7, 11, 9, 1000)], "float64"),
+        (lambda x: stable_softmax(x.reshape(len(x), -1)), [(40, 6, 4099)], "float32"),
+        (lambda x: x - x.max((1, 2), keepdims=True), [(40, 6, 4099)], "float32"),
         (add_norm, [(35, 21, 600)] * 2, "float32"),
         (batch_norm, [(70, 131, 200)], "float32"),
         (batch_norm, [(70, 131, 320)], "float16"),

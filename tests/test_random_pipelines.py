@@ -215,6 +215,27 @@ def check_one(seed):
         raise
 
 
+def test_stages_never_raises_and_keeps_the_plain_loop():
+    issues = 0
+    for seed in range(FIRST, FIRST + EXAMPLES // 6):
+        rng = random.Random(seed)
+        loop = random_loop(rng)
+        source = re.sub(r"with pl.stage\(.*?\): ", "", loop.source("count"))
+        source = re.sub(r"async_stages=\[.*\]", f"stages={rng.randint(2, 5)}", source)
+        kernel = kernel_of(source, f"<loop {seed}>")
+        a, c = np.random.default_rng(seed).integers(-99, 99, (2, ROWS, WIDTH), "int32")
+        for trips in range(9):
+            ours, simulated = ([c.copy(), np.zeros((52, WIDTH), "int32")] for _ in range(2))
+            kernel(a, np.int64(trips), *ours)
+            events = plait.simulate(kernel, a, np.int64(trips), *simulated).events
+            for found, wanted in zip(ours + simulated, loop.numpy(a, c, trips) * 2, strict=True):
+                assert_array_equal(found, wanted, err_msg=source)
+            issued = sum(event.kind == "issue" for event in events)
+            assert issued >= trips * sum(p.array == "a" for s in loop.statements for p in s.loads), source
+            issues += issued
+    assert issues
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_random_pipelines_are_refused_or_equal_to_the_plain_loop(part):
     outcomes = Counter(map(check_one, range(FIRST + part, FIRST + EXAMPLES * 2 // 3, 4)))

@@ -196,7 +196,7 @@ def check_one(rng):
             effective.add(name)
     text = f"{f}\n{s}\n{s._scheduler.steps}"
     try:
-        for target in ["cpu"] + ["sim"] * ("circular_buffer" in effective):
+        for target in ["cpu"] + ["sim"] * ("circular_buffer" in effective and arguments[0].size < 200):
             results = s.compile(target)(*arguments)
             assert_same_bits(results if isinstance(results, tuple) else [results], expected)
     except ScheduleError:

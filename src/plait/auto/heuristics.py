@@ -59,16 +59,17 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
             member = _Member(Axes(s[batch[0]]), batch, group, tiling)
             member.schedule(alike=bool(interleaved), pipelined=bool(ahead))
             position = len(member.shared)
-            if tiling.ahead and member.welford:
+            if tiling.ahead and member.welford and member.chain:
                 blocks.append((batch[0], position + len(member.kept) + len(member.folded)))
+    # Adding a stage is cheap only before any has a position.
+    caches = [(s[node].cache_after(), position, True) for node in ahead]
+    caches += [(s[n.args[0]].cache_after(s[n].producers[:1]), inside, False) for n, inside in blocks]
     s.inline_most()
     for stage in interleaved:
         if stage.store_position < len(stage.axes):
             stage.compute_with(-1, best_effort=True)
-    for node in ahead:
-        load_ahead(s, node, position, tiling.widest)
-    for node, inside in blocks:
-        load_ahead(s, node.args[0], inside, tiling.widest, s[node].producers[:1])
+    for cache, inside, is_row in caches:
+        load_ahead(s, cache, inside, tiling.widest, is_row=is_row)
     for output in fusion.outputs:
         stage = s[output.node]
         read_back = stage.consumers and not (stage.store_position and rows_fit)

@@ -6,8 +6,6 @@ hardware's prefetchers cannot know what comes next.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from plait.auto.anchors import elements
 from plait.auto.groups import Group, volume
 from plait.auto.segment import ENOUGH_TASKS
@@ -40,12 +38,13 @@ def _has_rows(node: Node, rows: int, length: int) -> bool:
     return elements(shape[:cut]) == rows and 0 not in strides and strides[cut:] == dense_strides(shape[cut:])
 
 
-def load_ahead(
-    s: Scheduler, node: Node, position: int, lanes: int, consumers: Sequence[Stage] | None = None
-) -> None:
-    """Give a value a circular buffer at `position`, if its consumers' loops allow that."""
+def load_ahead(s: Scheduler, cache: Stage, position: int, lanes: int, *, is_row: bool) -> None:
+    """Make a cache a circular buffer at `position`, or do without it if its consumers' loops forbid that."""
     with s.attempt():
-        row = s[node].cache_after(consumers)
-        row.compute_at(row.consumers[0], position).circular_buffer(2)
-        if all(axis.kind != "vector" for axis in row.axes):
-            row.split(-1, lanes).parallelize(-1, "vector")
+        cache.compute_at(cache.consumers[0], position).circular_buffer(2)
+        for _ in cache.axes[position + 1 :] if is_row else ():  # padding must not break a row up
+            cache.merge(position)
+        if all(axis.kind != "vector" for axis in cache.axes):
+            cache.split(-1, lanes).parallelize(-1, "vector")
+        return
+    cache.recompute()

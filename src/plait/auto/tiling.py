@@ -76,7 +76,8 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
                 streams = (16 if welford else 8) // (1 if len(_large_arrays(group)) <= 2 else 2)
         tasks *= -(-vector.length // (tile or widest))
     # Ending a chain is dear where it merges Welford's states, or drains a polynomial's long latency.
-    polynomial = vector is None and group.passes > 1 and max(costs[n] for n in parts) >= _POLYNOMIAL
+    dearest = max(member.cone.get(n, 0) for member in group.members.values() for n in parts)
+    polynomial = vector is None and group.passes > 1 and dearest >= _POLYNOMIAL
     chain = SHORT_CHAIN if ahead or (polynomial and not welford) else CHAIN
     transposed = _transposed(group)
     # Tiny arrays get one schedule whatever their lengths, so that one general kernel serves them all.

@@ -62,9 +62,15 @@ def accesses(block: Block) -> list[Access]:
 
     found = (access for statement in statements for access in _own(statement))
     return [
-        a._replace(flat=a.flat and opened(a.flat), axes=tuple(map(opened, a.axes)))
+        Access(a.buffer, False, a.line)  # nothing writes it, so it does not matter where it is read
+        if a.buffer.memory == "input"
+        else a._replace(flat=a.flat and opened(a.flat), axes=tuple(map(opened, a.axes)))
         for a in dict.fromkeys(found)
     ]
+
+
+def buffers_used(block: Block) -> Iterator[Buffer]:
+    return (access.buffer for statement in walk(block) for access in _own(statement))
 
 
 def allocations(block: Block) -> set[Buffer]:

@@ -34,7 +34,7 @@ from plait.loops.ir import (
 )
 from plait.loops.passes.bound import guarded
 from plait.loops.substitute import live, relocate, substitute
-from plait.pipeline.accesses import accesses
+from plait.pipeline.accesses import buffers_used
 from plait.pipeline.placement import place, stage_loads
 from plait.pipeline.rings import Ring, count_versions
 from plait.pipeline.units import Body, Parts, Unit, is_primitive
@@ -45,7 +45,7 @@ _MOST_PEELED = 8  # ticks of a prologue or an epilogue that are written out
 
 def transform_pipelines(kernel: Kernel) -> Kernel:
     issues = [s for s in walk(kernel.body) if isinstance(s, Issue)]
-    in_flight = {a.buffer for s in issues for a in accesses(s.body) if a.buffer.memory != "input"}
+    in_flight = {buffer for s in issues for buffer in buffers_used(s.body) if buffer.memory != "input"}
     return replace(kernel, body=_Transform(in_flight).block(kernel.body, False))
 
 

@@ -26,7 +26,7 @@ from plait.loops.ir import (
     allocated,
     walk,
 )
-from plait.pipeline.accesses import Access, accesses
+from plait.pipeline.accesses import Access, accesses, buffers_used
 
 MOST_STAGES = 64
 
@@ -183,7 +183,7 @@ class Body:
         first: list[Statement] = []
         for statement in statements[:place]:
             # The first value of a carried one is not needed before the body, and may not exist earlier.
-            if not first and all(access.buffer.memory == "local" for access in accesses((statement,))):
+            if not first and all(buffer.memory == "local" for buffer in buffers_used((statement,))):
                 self.add((statement,), None, None, 0)
             else:
                 first.append(statement)
@@ -198,7 +198,7 @@ class Body:
             touched = (*self.touched((*before, *after)), *accesses(whole), *unfinished, *by_hand)
             body = (*self.finish(before, issued), *whole, *self.finish(after, issued))
             self.units.append(Unit(body, touched, staged.line, stage, order))
-            reached = {a.buffer for s in walk(part) if isinstance(s, Issue) for a in accesses(s.body)}
+            reached = {b for s in walk(part) if isinstance(s, Issue) for b in buffers_used(s.body)}
             unfinished += [access for access in accesses(whole) if access.buffer in reached]
 
     def restage(self, unit: Unit, stage: int, order: int) -> None:

@@ -50,8 +50,15 @@ class Footprint:
 
 def footprints(block: Block, loops: tuple[For, ...] = ()) -> Iterator[Footprint]:
     """Those of the accesses to inputs and outputs that are affine in the loops around them."""
-    bound: set[Symbol] = set()
-    for statement in block:
+    for position, statement in enumerate(block):
+        if isinstance(statement, Bind):
+            symbol, value = statement.symbol, statement.value
+            for each in footprints(block[position + 1 :], loops):
+                if isinstance(value, Index) and symbols(value.base).isdisjoint(loop.var for loop in loops):
+                    yield each.at({symbol: value.base})
+                elif symbol not in each.symbols:
+                    yield each
+            return
         found = [
             _footprint(buffer, base, axes, write, loops)
             for buffer, base, axes, write in _accesses(statement)
@@ -61,9 +68,7 @@ def footprints(block: Block, loops: tuple[For, ...] = ()) -> Iterator[Footprint]
             found += footprints(statement.body, (*loops, statement) if isinstance(statement, For) else loops)
         if isinstance(statement, If) and not found:
             found += footprints(statement.otherwise, loops)
-        yield from (each for each in found if each and bound.isdisjoint(each.symbols))
-        if isinstance(statement, Bind):
-            bound.add(statement.symbol)
+        yield from filter(None, found)
 
 
 def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Size, list[tuple[Size, Size]], bool]]:
@@ -80,7 +85,7 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Size, list[tuple[S
             yield buffer, at.base, [(at.lanes, at.stride)], write
 
 
-def last_iteration(loops: tuple[For, ...]) -> dict[Symbol, Size]:
+def _last_iteration(loops: tuple[For, ...]) -> dict[Symbol, Size]:
     last: dict[Symbol, Size] = {}
     for loop in loops:
         last[loop.var] = substitute(loop.stop, last) - 1
@@ -92,7 +97,7 @@ def _footprint(
 ) -> Footprint | None:
     # Each axis has a stride, the extent that it has at first, and its index at the very end.
     axes = [(stride, extent, extent - 1) for extent, stride in own]
-    first, last = {loop.var: 0 for loop in loops}, last_iteration(loops)
+    first, last = {loop.var: 0 for loop in loops}, _last_iteration(loops)
     for loop in reversed(loops):
         if (line := linear(base, loop.var)) is None or not symbols(line[0]).isdisjoint(first):
             return None

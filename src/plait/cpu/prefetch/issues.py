@@ -39,7 +39,7 @@ from plait.loops.ir import (
 )
 from plait.loops.substitute import relocate
 from plait.pipeline import inline_iterations
-from plait.pipeline.accesses import accesses, allocations
+from plait.pipeline.accesses import accesses, allocations, buffers_used
 from plait.pipeline.rings import Ring
 
 
@@ -104,8 +104,7 @@ class _Lowering:
         if not body:  # a prologue
             return replace(loop, body=at_once(ahead, loop.line, self.work))
         if ahead:
-            plain = inline_iterations(Kernel((), (), body)).body
-            ahead += [each.at({loop.var: loop.var.size + 1}) for each in self.allocating_stores(plain)]
+            ahead += [each.at({loop.var: loop.var.size + 1}) for each in self.allocating_stores(body)]
         inner = {s.symbol for s in walk(body) if isinstance(s, Bind)}
         # Even past the last iteration: that is often where the next run of this loop begins.
         wanted = [each for each in ahead if loop.var in each.symbols and inner.isdisjoint(each.symbols)]
@@ -148,7 +147,7 @@ class _Lowering:
     def first_reader(self, block: Block, iteration: Symbol) -> tuple[int, Ring] | None:
         for position, statement in enumerate(block):
             if not (isinstance(statement, Issue) and self.deferred(statement)):
-                for ring in (access.buffer for access in accesses((statement,))):
+                for ring in buffers_used((statement,)):
                     if isinstance(ring, Ring) and ring in self.copies and ring.var == iteration:
                         return position, ring
         return None
