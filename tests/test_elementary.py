@@ -237,6 +237,13 @@ def test_a_softmax_weight_is_a_scaled_exp_that_keeps_its_digits_where_exp_is_den
     assert_same(run("weight", dtype, [x[0] - 2, info.min, -np.inf, np.nan]), [0, 0, 0, np.nan])
 
 
+def test_float32_tanh_keeps_its_bound_at_every_input_where_it_comes_closest():
+    x = np.arange(*np.float32([0.17, 0.26]).view("int32"), dtype="int32").view("float32")
+    true = np.tanh(x.astype("float64"))
+    error = np.abs(run("tanh", x.dtype, x) - true) / np.ldexp(1.0, np.frexp(true)[1] - 24)
+    assert error.max() < 2
+
+
 @each_dtype
 def test_exp_of_a_nonpositive_number_has_the_bits_of_exp(dtype):
     (x,) = inputs_for("exp", dtype)

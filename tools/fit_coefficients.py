@@ -123,14 +123,14 @@ def fits() -> dict[str, Fit]:
         "arctan": odd_fit("arctan(x) = x + x**3 P(x**2)", (9, 20), mpf("1.01"), mp.atan),
         "tanh": Fit(
             "tanh(x) = x - x**3 / P(x**2)",
-            (4, 8),
+            (0, 8),
             (zero, one),
             of_root(lambda x: x**3 / (x - mp.tanh(x))),
             of_root(lambda x: (x - mp.tanh(x)) ** 2 / (x**3 * mp.tanh(x))),
         ),
         "tanh_exp": Fit(
             "exp(2 r) = 1 + r P(r)",
-            (5, 10),
+            (0, 10),
             (-half_ln2 / 2, half_ln2 / 2),
             lambda r: mp.expm1(2 * r) / r,
             lambda r: abs(r) / mp.exp(2 * r) * mp.sech(1) ** 2 / (2 * mp.tanh(1)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from plait.base.dtypes import F32
 from plait.elementary.exponential import LN2, reduce, saturate
 from plait.elementary.floats import (
     at_least,
@@ -53,6 +54,8 @@ def cosh(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     """a - a**3 / d with a = min(|x|, 1). d is a polynomial below 1, and (exp(2 |x|) + 1) / 2 above."""
     form = format_of(x)
+    if x.dtype == F32:
+        return _tanh_from_expm1(x)
     size = abs(x)
     held = at_most(size, form.fraction_bits / 2)
     n, shifted = nearest(held, 2 / LN2, offset=form.bias - 1)
@@ -62,6 +65,20 @@ def tanh(x: Expr) -> Expr:
     z = a * a
     divisor = select(size < 1, polynomial(z, constants("tanh", x)), far)
     return flip(fma(-a, z / divisor, a), sign_of(x))
+
+
+def _tanh_from_expm1(x: Expr) -> Expr:
+    """a - a**2 / (1 + h) with h = expm1(2 |x|) / 2 and a = min(h, 1): one polynomial instead of two.
+
+    Its error comes close to the bound, so it serves only float32, where every input can be tried.
+    """
+    held = at_most(abs(x), format_of(x).fraction_bits / 2)
+    n, shifted = nearest(held, 2 / LN2, offset=format_of(x).bias)
+    r, power = fma(n, -LN2 / 2, held), exponent_from(shifted)
+    series = polynomial(r, [c * 2 ** (k + 1) for k, c in enumerate(constants("exp", x))])
+    h = fma(power, fma(r * r, series, r), fma(power, 0.5, -0.5))
+    a = at_most(h, 1)
+    return flip(fma(-a, a / (1 + h), a), sign_of(x))
 
 
 def _or_itself(size: Expr, result: Expr) -> Expr:
