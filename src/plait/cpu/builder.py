@@ -116,6 +116,9 @@ class Module:
             self._names[owner] = ", !tbaa " + self.metadata(f"{kind}, {kind}, i64 0")
         return self._names[owner]
 
+    def share_memory(self, guest: Hashable, host: Hashable) -> None:
+        self._names[guest] = self.alias_class(host)
+
     def text(self) -> str:
         # Without these LLVM splits 512-bit vectors in two on the CPUs that it tunes for 256.
         wide = ' "min-legal-vector-width"="512" "prefer-vector-width"="512"' * self.target.has("avx512f")

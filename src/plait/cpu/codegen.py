@@ -50,6 +50,8 @@ _UNKNOWN_TRIPS = 64
 
 def emit(kernel: Kernel, target: Target) -> str:
     module, storage = Module(target), plan_storage(kernel.body)
+    for guest, host in storage.hosts.items():
+        module.share_memory(guest, host)
 
     b = Builder(module)
     _Statements(b, _arguments(b, kernel), storage, in_task=False).block(kernel.body)

@@ -220,7 +220,7 @@ class Evaluator:
             active = Prefix(mask.base + 1)
         elif mask is not None:
             active = self.value(mask)
-        version = None if buffer.memory == "input" else self._versions[buffer]
+        version = None if buffer.memory == "input" else (buffer, self._versions[buffer])
         alias = "" if buffer in self._redirected else b.module.alias_class(buffer)
         return Access(pointer, element, lanes, step, active, alias, version, buffer.streamed)
 

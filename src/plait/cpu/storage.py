@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
+from plait.cpu.lifetimes import share_memory
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, For, If, Nested, Statement, is_block, walk
 
 _LINE = 64
 _STACK_BUFFER_BYTES = 16 << 10
 _STACK_BYTES = 64 << 10
+_UNSHARED_BYTES = 4 << 20  # up to here, the search for buffers that can share memory is not worth its time
 _WORKER_GAP = 4096  # hardware prefetchers run on to the end of a page, and would take a neighbour's lines
 
 Scratch: TypeAlias = tuple[Buffer, bool]
@@ -24,12 +26,14 @@ class Storage:
     """The workspace holds `shared_bytes`, and then `worker_bytes` for each worker.
 
     `offsets` count from the start of either part. `stack` has the size in bytes of every other buffer.
+    A buffer in `hosts` lies in the memory of another, at times when that one does not need it.
     """
 
     stack: dict[Scratch, int]
     offsets: dict[Scratch, Size]
     shared_bytes: Size
     worker_bytes: Size
+    hosts: dict[Buffer, Buffer]
 
 
 def is_block_loop(statement: Statement) -> bool:
@@ -54,13 +58,17 @@ def plan_storage(body: Block) -> Storage:
         if fixed[key] <= _STACK_BUFFER_BYTES and room >= 0:
             stack[key] = fixed[key]
 
+    private = {key[0]: size for key, size in fixed.items() if key[1] and key not in stack}
+    hosts = share_memory(body, private) if sum(private.values()) > _UNSHARED_BYTES else {}
+    guests = {(guest, True): (host, True) for guest, host in hosts.items()}
     offsets: dict[Scratch, Size] = {}
     ends: list[Size] = [0, 0]
     for key, size in sizes.items():
-        if key not in stack:
+        if key not in stack and key not in guests:
             offsets[key] = ends[key[1]]
             ends[key[1]] += cdiv(size, _LINE) * _LINE
-    return Storage(stack, offsets, ends[0], 0 if ends[1] == 0 else ends[1] + _WORKER_GAP)
+    offsets |= {guest: offsets[host] for guest, host in guests.items()}
+    return Storage(stack, offsets, ends[0], 0 if ends[1] == 0 else ends[1] + _WORKER_GAP, hosts)
 
 
 def _allocations(block: Block, inside: bool) -> Iterator[tuple[Allocate, bool]]:

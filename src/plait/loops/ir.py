@@ -345,12 +345,13 @@ class Kernel:
 
 def walk(block: Block) -> Iterator[Statement]:
     """Every statement, outer ones first."""
-    for statement in block:
-        yield statement
-        if isinstance(statement, Nested):
-            yield from walk(statement.body)
+    waiting = list(reversed(block))
+    while waiting:
+        yield (statement := waiting.pop())
         if isinstance(statement, If):
-            yield from walk(statement.otherwise)
+            waiting += reversed(statement.otherwise)
+        if isinstance(statement, Nested):
+            waiting += reversed(statement.body)
 
 
 def expressions(statement: Statement) -> tuple[Expr, ...]:
