@@ -172,6 +172,8 @@ class Writer:
                         (shape[::-1], "{}.T"),
                         (shape[::-1], f"{{}}.reshape({shape})"),
                         (shape, "{}[::-1]"),
+                        ((3, *shape[1:]), f"np.broadcast_to({{}}[({self.offset()}) % 6 - 3], {shape})"),
+                        ((n + 2, *shape[1:]), f"{{}}[(at := ({self.offset()}) % 3) : at + {n}]"),
                         (shape, f"np.concatenate([{{0}}[{k}:], {{0}}[:{k}]])"),
                         (shape[1:], f"np.broadcast_to({{}}, {shape})"),
                         ((2 * n + 1, *shape[1:]), "{}[1::2]"),

@@ -86,6 +86,12 @@ def test_torch_in_torch_out(target):  # noqa: F811
     assert torch.equal(add.on(target)(x, x), x * 2)
     assert add.on(target)(x, x, y) is y
     assert y.tolist() == [0, 2, 4, 6, 8]
+    loss = (torch.ones(5, requires_grad=True) * y).sum()
+    add.on(target)(x, x, y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert add.on(target)(x, x, torch.zeros(5)).tolist() == y.tolist()
 
 
 def test_tensors_and_streams(target):  # noqa: F811

@@ -129,9 +129,66 @@ def run_time_reshape(x, y):
     tile(x).reshape(x.shape[0], -1)  # here
 
 
-@mistake(TraceError, "indexed with a run-time value")
+@mistake(TraceError, "the length of this slice is known only at run time")
 def run_time_slice(x, y):
     tile(x)[: pl.program_id(0)]  # here
+
+
+@mistake(TraceError, "the length of this slice is known only at run time")
+def run_time_slice_whose_branch_is_not_taken(x, y):
+    pl.cond(x.shape[0] < 0, lambda: tile(x)[pl.program_id(0) : x.shape[0]].sum())  # here
+
+
+@mistake(IndexError, "an index is outside axis 0 of a tile, whose extent is 4")
+def index_after_a_tile(x, y):
+    tile(x)[x.shape[0]]  # here
+
+
+@mistake(IndexError, "an index is outside axis 1 of a tile")
+def index_before_a_tile(x, y):
+    tile(x)[None][..., -1 - x.shape[0]]  # here
+
+
+@mistake(IndexError, "an index is outside")
+def index_that_int64_would_wrap(x, y):
+    tile(x)[pl.constant((), "uint64", 2**64 - 1)]  # here
+
+
+@mistake(IndexError, "a slice reaches outside axis 0")
+def slice_beyond_a_tile(x, y):
+    tile(x)[x.shape[0] - 1 : x.shape[0] + 1]  # here
+
+
+@mistake(TypeError, "an index must be an integer")
+def float_index_of_a_tile(x, y):
+    tile(x)[tile(x)[0]]  # here
+
+
+@mistake(TraceError, r"(?s)indexed with an array.*pl\.gather")
+def tile_as_index(x, y):
+    tile(x)[pl.arange(2)]  # here
+
+
+@mistake(TraceError, "escapes its region")
+def escapes_without_a_trip(x, y):
+    seen = []
+    pl.for_loop(x.shape[0] - 4)(lambda i: seen.append(i))
+    pl.store(y, (0,), seen[0])  # here
+
+
+@mistake(TraceError, "a look-up in a set or a dict")
+def run_time_key(x, y):
+    pl.store(y, (0,), float(pl.program_id(0) in {0, 1}))  # here
+
+
+@mistake(TypeError, r"take loop\[0\]")
+def stores_a_whole_loop(x, y):
+    pl.store(y, (0,), pl.for_loop(2, init_args=[0])(lambda i, total: total + i))  # here
+
+
+@mistake(ShapeError, "does not fit in 64 bits")
+def huge_bound(x, y):
+    pl.for_loop(10**30)  # here
 
 
 @mistake(TraceError, "stores to `x`, which is an input")
@@ -393,6 +450,8 @@ BAD_CALLS = [
     (lambda on: on(add)(V, V[:1]), ShapeError, "extent of 1, where n is 4"),
     (lambda on: on(add)(V, 2.0), ShapeError, "with 0 axes"),
     (lambda on: on(add)(V, V, read_only(V.copy())), ShapeError, "the output `z` of `add` is read-only"),
+    (lambda on: on(add)(V, V, np.ndarray(4, "f4", V.copy(), 0, (0,))), ShapeError, "`z` .* overlaps itself"),
+    (lambda on: on(gemm)(M, M.T, np.ndarray((2, 2), "f4", V.copy(), 0, (4, 4))), ShapeError, "itself"),
     (lambda on: on(add)(V, V, [0] * 4), TypeError, "cannot take a list as `z`"),
     (lambda on: on(add)(V, V.astype("c8")), TypeError, "dtype complex64 as `y`"),
     (lambda on: on(add)(V, np.ma.ones(4)), TypeError, "MaskedArray"),

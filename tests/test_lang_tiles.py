@@ -1,5 +1,7 @@
 """Tiles and memory operations, on every target."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from kernel_helpers import assert_same, gemm, on_tiles, randoms, target  # noqa:
 
 import plait
 import plait.lang as pl
+from plait.cpu.storage import plan_storage
 
 pytestmark = pytest.mark.usefixtures("target")
 BF16 = ml_dtypes.bfloat16
@@ -274,6 +277,84 @@ def test_large_tiles_stay_off_the_stack(target):  # noqa: F811
         pl.store(y, (pl.program_id(0),), pl.load(scratch, (0, 0), (rows, 2048)).mean())
 
     assert_same(big(np.float32(1)), f32(1, 2, 3, 4))
+
+
+def test_tiles_that_are_dead_give_their_memory_to_later_ones():
+    def workspace(steps):
+        @plait.kernel("(m,n)->(m,n)")
+        def grow(x, y):
+            kept = pl.load(x, (0, 0), (512, 1024)) + 1
+
+            @pl.for_loop(x.shape[0])
+            def loop(i):
+                for _ in range(steps):
+                    pl.store(y, (0, 0), pl.load(y, (0, 0), (512, 1024)) + kept)
+
+        x = randoms((3, 5), "int32")
+        assert_same(grow.on("cpu")(x), (x + 1) * 3 * steps)
+        return plan_storage(grow.on("cpu").compile(x).kernels[0]._tiles.loops.body).worker_bytes
+
+    assert workspace(6) == workspace(2)
+
+
+PICKS = {
+    "row": lambda t, i: t[i],
+    "column": lambda t, i: t[:, i],
+    "from the end": lambda t, i: t[..., -1 - i],
+    "element": lambda t, i: t[i, None, 2 * i],
+    "window": lambda t, i: t[i : i + 2, ::-2],
+    "block": lambda t, i: t[1:, 4 * i : (i + 1) * 4 + 2 : 2],
+    "of a view": lambda t, i: t.T[::-1][i + 1],
+    "of a broadcast": lambda t, i: np.broadcast_to(t[:, :1] * 2, (5, 20))[i, i : i + 9],
+    "nothing": lambda t, i: t[i, i:i],
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.parametrize("source", ["loop", "memory"])
+def test_run_time_indices_of_a_tile(name, source, target):  # noqa: F811
+    def pick(tile, i):
+        return PICKS[name](tile, i).ravel()
+
+    @plait.kernel("(m,n),(k)->(k,p)")
+    def picks(x, order, y):
+        tile = pl.load(x, (0, 0), (5, 20))
+
+        @pl.for_loop(4, stages=2)
+        def loop(i):
+            j = i if source == "loop" else pl.load(order, (i,), ())
+            pl.store(y, (i, 0), pick(tile, j))
+
+    x, order = guarded(randoms((5, 20))), np.int8([0, 1, 2, 3] if source == "loop" else [2, 0, 3, 1])
+    expected = np.stack([pick(x, int(i)) for i in order])
+    assert_same(picks(x, order, np.zeros_like(expected)), expected)
+
+
+def test_a_carried_tile_is_indexed_by_its_loop(target):  # noqa: F811
+    @plait.kernel("(n,n),(n)->(n)")
+    def solve(lower, b, x, *, n):
+        matrix = pl.load(lower, (0, 0), (n, n))
+
+        @pl.for_loop(n, init_args=[pl.load(b, (0,), (n,))])
+        def loop(i, rest):
+            return np.where(pl.arange(n) > i, rest - matrix[:, i] * rest[i], rest)
+
+        pl.store(x, (0,), loop[0])
+
+    lower, x = np.tril(randoms((19, 19), "int32"), -1) + np.eye(19, dtype="int32"), randoms(19, "int32")
+    assert_same(solve(lower, lower @ x), x)
+    assert "failed" not in solve.on("cpu").compile(lower, x).source("graph")
+
+
+def test_a_scan_by_shifts_and_a_long_chain_of_views(target):  # noqa: F811
+    def scan(tile):
+        for shift in (1, 2, 4, 8, 16, 32):
+            tile = tile + np.concatenate([np.zeros((2, shift), "int32"), tile[:, :-shift]], 1)
+        return tile
+
+    x = randoms((2, 64), "int32")
+    assert_same(on_tiles(scan, x), np.cumsum(x, 1, "int32"))
+    assert_same(on_tiles(lambda tile: functools.reduce(lambda t, _: t[::-1], range(1101), tile), x), x[::-1])
 
 
 def test_stores_cast_within_a_kind():

@@ -122,6 +122,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         for k, result in enumerate(found if isinstance(found, tuple) else (found,), count):
             if ready[k] is not views[k]:
                 views[k][...] = result
+            operands.note_write(given[k])
             results.append(export(result) if given[k] is None else given[k])
         return tuple(results) if isinstance(found, tuple) else results[0]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
@@ -41,6 +42,15 @@ def _overlaps_itself(array: Any) -> bool:
     return False
 
 
+def _repeats_elements(array: Any) -> bool:
+    """Whether two of its elements are sure to share memory."""
+    axes = [
+        (abs(step), extent) for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1
+    ]
+    span = array.itemsize + sum(step * (extent - 1) for step, extent in axes)
+    return bool(array.size) and (span < array.nbytes or any(step == 0 for step, _ in axes))
+
+
 def viewed(definition: Definition, k: int, value: Any) -> Any:
     """Argument `k` as a number, or as an ndarray that shares its memory if it has any."""
     name, output = definition.names[k], k >= definition.inputs
@@ -59,6 +69,12 @@ def viewed(definition: Definition, k: int, value: Any) -> Any:
             user_line(),
             "Pass a writable array, or leave the output out to get a new one.",
         )
+    if output and _repeats_elements(view):
+        raise ShapeError(
+            f"the output `{name}` of `{definition.name}` overlaps itself, as a broadcast array does",
+            user_line(),
+            "Pass a copy, or leave the output out to get a new one.",
+        )
     return view
 
 
@@ -71,6 +87,12 @@ def is_usable(value: Any, output: bool) -> bool:
 
 def usable(value: Any, output: bool) -> Any:
     return value if is_usable(value, output) else value.astype(value.dtype.newbyteorder("="), order="K")
+
+
+def note_write(output: Any) -> None:
+    """PyTorch then refuses a backward pass that needs the tensor's old values."""
+    if arrays.is_tensor(output) and not output.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(output)
 
 
 def check_apart(definition: Definition, outputs: Sequence[Any]) -> None:

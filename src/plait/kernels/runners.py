@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import traceback
+from bdb import BdbQuit
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -128,8 +129,8 @@ def eager_runner(definition: Definition, binding: Binding, passed: Sequence[bool
             values[definition.inputs :] = [output.copy() for output in values[definition.inputs :]]
         try:
             run_eagerly(definition.function, arguments, grid, binding.constants, values, weakness)
-        except PlaitError as error:
-            if mistake is None or str(error) == str(mistake):
+        except Exception as error:  # another one may follow from the mistake
+            if mistake is None or str(error) == str(mistake) or isinstance(error, BdbQuit):
                 raise
         if mistake is not None:
             raise mistake

@@ -13,7 +13,7 @@ from plait.base.errors import ScheduleError, ShapeError, TraceError
 from plait.base.sizes import Size, at_most
 from plait.base.source import Line
 from plait.graph.ir import Node
-from plait.lang.memory import integer
+from plait.lang.memory import scalar_integer
 from plait.lang.tracer import TRIP_LIMIT, KernelTracer, KindError, active
 from plait.lang.values import cdiv, constant_int
 from plait.lang.vector import Vector, as_vector, is_weak, node_of, size_of, type_name, wrap
@@ -21,7 +21,11 @@ from plait.loops.ir import Pipeline
 from plait.tiles.ir import Values
 
 _MOST_STAGES = 64
-_ZERO_STEP = "the step of a for_loop is zero", "Give a positive or a negative step, as for `range`."
+
+
+def _zero_step(tracer: KernelTracer) -> ShapeError:
+    remedy = "Give a positive or a negative step, as for `range`."
+    return ShapeError("the step of a for_loop is zero", tracer.line, remedy)
 
 
 def _listed(values: Any) -> tuple[Any, ...]:
@@ -84,9 +88,7 @@ def _difference(old: Vector, new: Vector) -> str:
 
 def _bound(tracer: KernelTracer, value: Any, what: str) -> Any:
     """A Python int if it is constant, or else an int64 that promotes like one."""
-    if (vector := integer(tracer, value, what)).shape:
-        remedy = "Reduce it, as with .max(), or pick an element."
-        raise ShapeError(f"{what} must be a scalar, but is {type_name(vector)}", tracer.line, remedy)
+    vector = scalar_integer(tracer, value, what)
     if not isinstance(value, Vector):
         return int(value)
     size = size_of(vector)
@@ -103,7 +105,7 @@ def _trips(tracer: KernelTracer, start: Any, stop: Any, step: Any) -> Size | Nod
             return max(0, min(size, TRIP_LIMIT)) if isinstance(size, int) else size
     start, stop, step = (as_vector(tracer, each, "a bound") for each in (start, stop, step))
     if not sign:
-        tracer.require(node_of(step == 0), *_ZERO_STEP)
+        tracer.require(node_of(step == 0), _zero_step(tracer))
     # Unsigned, because the distance between two int64s need not fit in one.
     first, last = np.where(step > 0, start, stop), np.where(step > 0, stop, start)
     more = (last - first - 1).astype("uint64") // abs(step).astype("uint64")
@@ -147,7 +149,7 @@ def for_loop(
         _bound(tracer, x, f"a loop's {name}") for name, x in (*bounds.items(), ("step", step))
     )
     if isinstance(step, int) and step == 0:
-        raise ShapeError(_ZERO_STEP[0], tracer.line, _ZERO_STEP[1])
+        raise _zero_step(tracer)
     pipeline, carried = _pipeline(tracer, stages, async_stages), _Carried(tracer, init_args, "for_loop")
 
     def run(function: Callable[..., Any]) -> tuple[Vector, ...]:

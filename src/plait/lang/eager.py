@@ -117,7 +117,7 @@ class Eager(KernelTracer):
         if self.async_scope and (reads := self._reads_behind(step) | ({step: own} if own else {})):
             self.async_scope.reads[result] = reads
 
-    def value_of(self, value: Node | Size | Array, what: str) -> Any:
+    def value_of(self, value: Node | Size | Array, what: str, instead: str = "") -> Any:
         if isinstance(value, Array):
             return self.memory.arrays[value.buffer]
         return value_of(value) if isinstance(value, Node) else np.asarray(value, I64)
@@ -127,9 +127,9 @@ class Eager(KernelTracer):
         self._attach(made, array)
         return made
 
-    def require(self, failed: Node, problem: str, remedy: str) -> None:
+    def require(self, failed: Node, error: ShapeError) -> None:
         if value_of(failed):
-            raise ShapeError(problem, self.line, remedy)
+            raise error
 
     def add(self, step: ir.Step) -> None:
         if self.async_scope and isinstance(step, ir.Store | ir.Scatter):
@@ -148,6 +148,9 @@ class Eager(KernelTracer):
                 with np.errstate(all="ignore"):
                     product = value_of(a).astype(result.dtype) @ value_of(b).astype(result.dtype)
                     define(result, product if acc is None else value_of(acc) + product)
+                self._inherit(result, step)
+            case ir.Pick(result, tile, starts):
+                define(result, value_of(tile)[tuple(_window(starts, result.shape))])
                 self._inherit(result, step)
             case ir.Load(result, _, starts, _, mask):
                 self._read(step, _window(starts, result.shape), mask)

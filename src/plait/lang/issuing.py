@@ -31,7 +31,7 @@ def issue_stores(
         makers: dict[Node, ir.Step] = {
             ir.defines(step)[0]: step
             for step in steps
-            if isinstance(step, Node | ir.Arange | ir.Dot | _Reads)
+            if isinstance(step, Node | ir.Arange | ir.Dot | ir.Pick | _Reads)
         }
         feeders.update(dict.fromkeys(makers.values()))
         for step in steps:

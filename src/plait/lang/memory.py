@@ -72,7 +72,7 @@ class Buffer:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         what = f"using the buffer `{self._array.buffer.name}` as an array, without pl.load,"
-        return np.array(self._scope.tracer.value_of(self._array, what), dtype)
+        return np.array(self._scope.tracer.value_of(self._array, what, "Read a tile with pl.load."), dtype)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise KindError(
@@ -116,6 +116,13 @@ def integer(tracer: KernelTracer, value: Any, what: str) -> Vector:
     if vector.dtype.kind not in "iu":
         remedy = 'Divide with //, or cast it with .astype("int64").'
         raise KindError(f"{what} must be an integer, but is {type_name(vector)}", tracer.line, remedy)
+    return vector
+
+
+def scalar_integer(tracer: KernelTracer, value: Any, what: str) -> Vector:
+    if (vector := integer(tracer, value, what)).shape:
+        remedy = "Reduce it, as with .max(), or pick an element."
+        raise ShapeError(f"{what} must be a scalar, but is {type_name(vector)}", tracer.line, remedy)
     return vector
 
 

@@ -44,9 +44,9 @@ class Recorder(KernelTracer):
         )
         return self.tables.setdefault((array.shape, array.dtype, array.tobytes()), (made, array))[0]
 
-    def require(self, failed: Node, problem: str, remedy: str) -> None:
+    def require(self, failed: Node, error: ShapeError) -> None:
         count = new_array(f"failed{len(self.failures)}", I64, "output", (), ())
-        self.failures.append((count, ShapeError(problem, self.line, remedy)))
+        self.failures.append((count, error))
         self.add(ir.Store(count, (), self.size_node(1), failed, True, self.line))
 
     def _like(self, values: ir.Values) -> ir.Values:

@@ -28,6 +28,7 @@ from plait.trace import Traced, Tracer, current
 LARGEST_TILE = 16 << 20  # bytes
 SIZE_LIMIT = 1 << 40  # of extents and strides, so that arithmetic on them provably fits in an int64
 TRIP_LIMIT = 1 << 50
+CAST = "Use .astype(dtype) for a cast."
 
 _PURE = (
     *(graph.Constant, graph.SizeValue, graph.Map, graph.Cast, graph.Reduce, graph.Concat),
@@ -106,8 +107,8 @@ class KernelTracer(Tracer, ABC):
         """A real array that the kernel's code uses, as an input."""
 
     @abstractmethod
-    def require(self, failed: Node, problem: str, remedy: str) -> None:
-        """Raise a `ShapeError` from the call if a bool scalar is true."""
+    def require(self, failed: Node, error: ShapeError) -> None:
+        """Raise the error from the call if a bool scalar is true."""
 
     @abstractmethod
     def for_loop(self, trips: Size | Node, inits: ir.Values, body: Body, pipeline: Pipeline) -> ir.Values:
@@ -119,12 +120,12 @@ class KernelTracer(Tracer, ABC):
     @abstractmethod
     def cond(self, predicate: Node, if_true: Body, if_false: Body) -> ir.Values: ...
 
-    def value_of(self, value: Node | Size | Array, what: str) -> Any:
+    def value_of(self, value: Node | Size | Array, what: str, instead: str = CAST) -> Any:
         """The array that a value is, for `what` to show."""
         raise InspectionError(
             f"{what} needs a value that is known only at run time",
             user_line(),
-            'Use .astype(dtype) for a cast. To look at values, run the kernel with .on("eager").',
+            f'{instead} To look at values, run the kernel with .on("eager").',
         )
 
     def scratch_name(self) -> str:

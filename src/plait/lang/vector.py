@@ -10,12 +10,12 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from plait.base.dtypes import BOOL, I64, DType
-from plait.base.errors import TraceError
+from plait.base.errors import ShapeError, TraceError
 from plait.base.sizes import Size, dense_strides
 from plait.base.source import user_line
 from plait.graph.ir import Node
 from plait.lang import promotion
-from plait.lang.tracer import InspectionError, KernelTracer, KindError, Scope, active, check_scope
+from plait.lang.tracer import CAST, InspectionError, KernelTracer, KindError, Scope, active, check_scope
 from plait.trace import Traced, current
 from plait.trace.dispatch import RULES, record
 
@@ -24,6 +24,10 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {}
 
 _SHOWN = frozenset({"item", "tolist", "tobytes"})
 _CONSTANT = "Make it a keyword-only parameter of the kernel. A size of that name is then bound to it."
+_REMEDIES = {
+    "a Buffer": "Read a buffer with pl.load.",
+    "a tuple": "Give one tile or number. A loop gives a tuple even of one result: take loop[0].",
+}
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Vector, Any], Vector]:
@@ -85,7 +89,13 @@ class Vector:
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        raise KindError(
+            "a look-up in a set or a dict needs a value that is known only at run time",
+            user_line(),
+            "Compare with ==, and choose with np.where or pl.cond. pl.gather reads a table.",
+        )
 
     def __divmod__(self, other: Any) -> tuple[Vector, Vector]:
         return self // other, self % other
@@ -126,13 +136,17 @@ class Vector:
 
     def __getitem__(self, key: Any) -> Vector:
         parts = key if isinstance(key, tuple) else (key,)
-        bounds = [b for p in parts for b in ((p.start, p.stop, p.step) if isinstance(p, slice) else (p,))]
-        if any(isinstance(bound, Vector | np.ndarray | list) for bound in bounds):
+        bounds = [bound for part in parts for bound in slice_bounds(part)]
+        if any(
+            isinstance(x, np.ndarray | list | bool) or (isinstance(x, Vector) and x.shape) for x in bounds
+        ):
             raise TraceError(
-                "a tile is indexed with a run-time value or an array, not with constant ints and slices",
+                "a tile is indexed with an array or a mask, not with scalars and slices",
                 user_line(),
-                "Select with np.where, or store the tile into a pl.alloc and use pl.load or pl.gather.",
+                "Select with np.where, or store the tile into a pl.alloc and use pl.gather.",
             )
+        if any(isinstance(bound, Vector) for bound in bounds):
+            return cast(Vector, FUNCTIONS[operator.getitem](self, parts))
         return cast(Vector, _apply(operator.getitem, (self, key), {}))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -160,18 +174,21 @@ class Vector:
             f"Loop with pl.for_loop, or use a constant. {_CONSTANT}",
         )
 
-    def _shown(self, what: str) -> Any:
+    def _shown(self, what: str, instead: str = CAST) -> Any:
         """The value itself, on the target that has it."""
-        return self._scope.tracer.value_of(self._value, what)
+        return self._scope.tracer.value_of(self._value, what, instead)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self._shown("a conversion such as np.asarray(x) or np.float32(x)"), dtype)
+        what = "a conversion such as np.asarray(x), np.float32(x), np.arange(x) or table[x]"
+        instead = "Use .astype(dtype), np.stack, pl.arange of a constant, or pl.gather(table, (x,))."
+        return np.array(self._shown(what, instead), dtype)
 
     def __int__(self) -> int:
         return int(self._shown("`int()`"))
 
     def __float__(self) -> float:
-        return float(self._shown("`float()`, like the functions of `math`,"))
+        instead = "Use .astype(dtype) for a cast, and NumPy's functions, such as np.sqrt."
+        return float(self._shown("`float()`, like the functions of `math`,", instead))
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._shown("`round()`").item()) if digits is None else np.round(self, digits)
@@ -196,6 +213,11 @@ class Vector:
 
     def __deepcopy__(self, memo: object) -> Vector:
         return self
+
+
+def slice_bounds(part: Any) -> tuple[Any, ...]:
+    """The values in one part of an index."""
+    return (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
 
 
 def type_name(value: Vector | Node) -> str:
@@ -239,8 +261,12 @@ def as_vector(tracer: KernelTracer, value: Any, what: str) -> Vector:
         return wrap(tracer, value, weak=True)
     if not isinstance(value, int | float | np.generic | np.ndarray):
         kind = "None" if value is None else f"a {type(value).__name__}"
-        remedy = "Read a buffer with pl.load." if kind == "a Buffer" else "Give one tile or number."
+        remedy = _REMEDIES.get(kind, "Give one tile or number.")
         raise KindError(f"{what} must be a tile or a number, but is {kind}", tracer.line, remedy)
+    if type(value) is int and not -(1 << 63) <= value < 1 << 64:
+        raise ShapeError(
+            f"{what} is {value}, which does not fit in 64 bits", tracer.line, "Use a smaller one."
+        )
     return wrap(tracer, record(tracer, KernelTracer.lift, value).node, is_weak(value))
 
 
@@ -290,7 +316,7 @@ def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: Any, weak:
         _immutable()
     while tracer.checks:
         check = tracer.checks.pop()
-        tracer.require(check.failed, check.problem, "Cast the base to a float.")
+        tracer.require(check.failed, ShapeError(check.problem, tracer.line, "Cast the base to a float."))
     return _map(lambda x: wrap(tracer, x.node, weak) if type(x) is Traced else x, result)
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import islice
 
-from plait.base.sizes import Size
-from plait.graph.ir import Constant, Node
+from plait.base.sizes import Size, product
+from plait.graph.ir import Concat, Constant, Node
 from plait.loops import ir as loops
-from plait.loops.expr import Expr
+from plait.loops.expr import Expr, const
 from plait.loops.ir import Array, Block, Copy, Window
 from plait.loops.nests import redirect, when
 from plait.tiles import elements, ir
@@ -20,6 +20,7 @@ from plait.tiles.frame import Context, Frame
 from plait.tiles.values import is_zero
 
 _SHORTEST_ROW = 64  # bytes. Tiles with shorter rows are faster packed, or in registers
+_SEAM = 16  # elements
 
 
 class Accesses(Frame):
@@ -117,6 +118,25 @@ class Accesses(Frame):
         else:
             self.flush((value, target.as_array()))
         return True
+
+    def fuses_well(self, node: Node, axis: int) -> bool:
+        """Whether a concatenation's seams lie between vectors, and it is the only one of its fusion."""
+        aligned = all(product(piece.shape[axis:]) % _SEAM == 0 for piece in node.args)
+        return aligned and not any(isinstance(other.op, Concat) for other in self.pending)
+
+    def join(self, node: Node, axis: int) -> None:
+        """Copies each piece to its place. A fusion would choose among them under masks, at every use."""
+        self.need(node.args)
+        whole, corner = self.hold(node, self.fresh(node)), [0] * len(node.shape)
+        for piece in [self.window(arg) for arg in node.args if 0 not in arg.shape]:
+            self.copy(piece, whole.part(tuple(corner), piece.shape), node.line)
+            corner[axis] += piece.shape[axis]
+
+    def pick(self, step: ir.Pick) -> None:
+        result, whole = step.result, self.window(step.tile).as_array()
+        with self.one_statement(step.line):
+            source, target = self.tile(whole, step.starts, result), self.hold(result, self.fresh(result))
+            self.statements.append(Copy(source, target, const(0, result.dtype), None, step.line))
 
     def gather(self, step: ir.Gather) -> None:
         indices, fill = [self.window(i) for i in step.indices], self.scalar(step.fill)

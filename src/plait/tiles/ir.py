@@ -2,7 +2,7 @@
 
 kernel := TileKernel(arrays, sizes, ids, region)
 region := Region(params, captures, step*, results)
-step   := node | Arange | Dot | Load | Store | Gather | Scatter | Alloc
+step   := node | Arange | Dot | Pick | Load | Store | Gather | Scatter | Alloc
         | Loop(region) | While(region, region) | Cond(region, region)
         | Stage(step*) | Issue(region) | Commit | Wait
 
@@ -58,6 +58,16 @@ class Dot:
     a: Node
     b: Node
     acc: Node | None
+    line: Line | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Pick:
+    """A part of a tile, with as many axes, from offsets that are not constant. Beyond its edges lie zeros."""
+
+    result: Node
+    tile: Node
+    starts: Values
     line: Line | None = None
 
 
@@ -193,7 +203,7 @@ class Wait:
 
 
 Step: TypeAlias = (
-    Node | Arange | Dot | Load | Store | Gather | Scatter | Alloc
+    Node | Arange | Dot | Pick | Load | Store | Gather | Scatter | Alloc
     | Loop | While | Cond | Stage | Issue | Commit | Wait
 )  # fmt: skip
 
@@ -240,7 +250,7 @@ def defines(step: Step) -> Values:
     match step:
         case Node():
             return (step,)
-        case Arange(result) | Dot(result) | Load(result) | Gather(result) | Commit(result):
+        case Arange(result) | Dot(result) | Pick(result) | Load(result) | Gather(result) | Commit(result):
             return (result,)
         case Loop(results) | While(results) | Cond(results):
             return results
@@ -255,6 +265,8 @@ def operands(step: Step) -> Values:
             return args
         case Dot(_, a, b, acc):
             found = a, b, acc
+        case Pick(_, tile, starts):
+            found = tile, *starts
         case Load(_, _, starts, value, mask) | Store(_, starts, value, mask):
             found = *starts, value, mask
         case Gather(_, _, indices, value) | Scatter(_, indices, value):

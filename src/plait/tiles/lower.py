@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from plait.base.dtypes import BOOL
 from plait.base.sizes import minimum
 from plait.cpu.target import Target
-from plait.graph.ir import Node
+from plait.graph.ir import Concat, Node
 from plait.loops import ir as loops
 from plait.loops.expr import Buffer, const, index, load
 from plait.loops.ir import Array, Block, Kind
@@ -67,7 +67,10 @@ class _Lowering(Accesses):
     def step(self, step: ir.Step) -> None:
         if isinstance(step, Node | ir.Arange):
             if isinstance(step, Node) and self.facts.users[step] and step not in self.facts.free:
-                self.pending[step] = None
+                if isinstance(step.op, Concat) and not self.fuses_well(step, step.op.axis):
+                    self.join(step, step.op.axis)
+                else:
+                    self.pending[step] = None
             return
         if isinstance(step, ir.Store) and (step in self.done or self.store_in_place(step)):
             return
@@ -83,6 +86,8 @@ class _Lowering(Accesses):
                 self.scatter(step)
             case ir.Dot():
                 self.dot(step)
+            case ir.Pick():
+                self.pick(step)
             case ir.Alloc(array):
                 self.buffers.append(array.buffer)
             case ir.Loop():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from plait.base.sizes import dot
 from plait.graph.ir import Broadcast, Constant, Node, Reshape, SizeValue, Slice, Transpose
@@ -10,6 +10,8 @@ from plait.loops.ir import Array, Window
 from plait.tiles import ir
 from plait.tiles.ir import Region, Step, Values
 from plait.tiles.ranges import Ranges
+
+_MOST_VIEWS = 64  # of one another, before one is stored: each use follows the whole chain
 
 
 class Facts:
@@ -32,6 +34,7 @@ class Facts:
         self.free: dict[Node, Values] = {}
         self.ranges = Ranges()
         unstaged: set[Node] = set()
+        depths: Counter[Node] = Counter()
         for step in steps:
             if isinstance(step, ir.Loop) and is_staged(step.body):
                 unstaged |= _invariant_to_stages(step.body)
@@ -41,10 +44,11 @@ class Facts:
             elif isinstance(step, Node) and (
                 self.ranges.note(step)
                 or isinstance(step.op, Constant | SizeValue)
-                or is_view(step)
+                or (is_view(step) and depths[step.args[0]] < _MOST_VIEWS)
                 or step in unstaged
             ):
                 self.free[step] = self.sources(*step.args)
+                depths[step] = 1 + max([depths[arg] for arg in step.args], default=0)
 
         writes = [step for step in steps if isinstance(step, ir.Store | ir.Scatter)]
         self.atomic = {step.array.buffer for step in writes if step.add}
