@@ -12,7 +12,7 @@ import pytest
 from handmade import HALVE, HEAVY, MEASURE, TALLY, calling, code, elementwise, python, worker_states
 
 import plait
-from plait.runtime import cores, threads
+from plait.runtime import cores, native, threads
 from plait.runtime.launch import runner
 from plait.runtime.plan import Launch, Plan
 
@@ -250,6 +250,26 @@ def test_the_pool_obeys_cpu_affinity():
     print(len(worker_states()))
     """
     assert python(PRELUDE + script) == "0\n"
+
+
+@linux
+def test_a_thread_leaves_a_core_if_it_may_and_keeps_its_affinity():
+    text = native.source(("linux.ll",), {}).replace("define internal", "define")
+    loaded = native.load(text, ("core", "leave_core"), {})
+    core = native.c_function(loaded.address("core"), ctypes.c_int32)
+    leave = native.c_function(loaded.address("leave_core"), None, ctypes.c_int32)
+
+    def moves(cores):
+        os.sched_setaffinity(0, cores)
+        leave(before := core())
+        moved = core() != before
+        assert os.sched_getaffinity(0) == cores
+        return moved
+
+    allowed = os.sched_getaffinity(0)
+    with ThreadPoolExecutor(1) as thread:
+        assert (sum(thread.map(moves, [allowed] * 20)) > 10) == (len(allowed) > 1)
+        assert not thread.submit(moves, {min(allowed)}).result()
 
 
 @linux

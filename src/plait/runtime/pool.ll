@@ -1,4 +1,4 @@
-; The thread pool. It is compiled together with the file for the processor, x86_64.ll or aarch64.ll.
+; The thread pool. It is compiled together with a file for the processor and one for the system.
 ;
 ; One loop is shared at a time. Its iterations are cut into grains, and each thread's seat is dealt one
 ; contiguous range of them, the same from call to call. A thread claims grains from the front of its own
@@ -15,7 +15,8 @@
   i64,        ; 2 whether the thread is asleep, or about to be. Whoever clears this releases the lock
   ptr,        ; 3 a PyThread lock, held at rest and used as a semaphore
   i64,        ; 4 the pthread_t
-  [11 x i64]  ; so that seats share no cache line
+  i32,        ; 5 one more than the core of whoever has just woken it, or 0
+  [10 x i64]  ; so that seats share no cache line
 }
 %Job = type {
   ptr,  ; 0 task
@@ -281,6 +282,10 @@ news:
   br i1 %dismissed, label %done, label %serve
 
 serve:
+  %waker.at = getelementptr %Seat, ptr %seat, i32 0, i32 5
+  %waker = atomicrmw xchg ptr %waker.at, i32 0 monotonic
+  %core = sub i32 %waker, 1
+  call void @leave_core(i32 %core)
   %range = load atomic i64, ptr %seat monotonic, align 8
   %threads = lshr i64 %range, 48
   call void @wake_children(i64 %me, i64 %threads)
@@ -347,6 +352,10 @@ clear:
 release:
   %lock.at = getelementptr %Seat, ptr %seat, i32 0, i32 3
   %lock = load ptr, ptr %lock.at
+  %core = call i32 @core()
+  %waker = add i32 %core, 1
+  %waker.at = getelementptr %Seat, ptr %seat, i32 0, i32 5
+  store atomic i32 %waker, ptr %waker.at monotonic, align 4
   call void @PyThread_release_lock(ptr %lock)
   br label %done
 

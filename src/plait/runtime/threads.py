@@ -88,7 +88,8 @@ def connect() -> dict[str, int]:
 
 
 def source(target: Target) -> str:
-    return native.source(("pool.ll", "x86_64.ll" if target.is_x86 else "aarch64.ll"), CONSTANTS)
+    system = "linux.ll" if "linux" in target.triple else "portable.ll"
+    return native.source(("pool.ll", "x86_64.ll" if target.is_x86 else "aarch64.ll", system), CONSTANTS)
 
 
 def _load_pool() -> _Pool:
