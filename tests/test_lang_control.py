@@ -1,6 +1,8 @@
 """Loops and branches, on every target; what tracing records; and what the eager target shows."""
 
 import bdb
+import io
+import pdb
 import sys
 
 import numpy as np
@@ -306,3 +308,27 @@ def test_a_debugger_stops_in_a_loop_body_and_computes_there():
         finally:
             sys.settrace(before)
     assert seen == ["Vector(10, int64)", "Vector(13, int64)"]
+
+
+def test_a_breakpoint_may_have_a_condition():
+    def body(i, tile):
+        tile = tile + i
+        return tile
+
+    @plait.kernel("->(2)")
+    def run(y):
+        pl.store(y, (0,), pl.for_loop(5, init_args=[pl.arange(2)])(body)[0])
+
+    place = f"{__file__}:{body.__code__.co_firstlineno + 1}"
+    commands = f"break {place}, i > 2 and i < 4\nc\np 'abcde'[i]\ndisplay tile\nn\nc\n"
+    debugger = pdb.Pdb(
+        stdin=io.StringIO(commands), stdout=(shown := io.StringIO()), nosigint=True, readrc=False
+    )
+    before = sys.gettrace()
+    try:
+        assert debugger.runcall(run.on("eager")).tolist() == [10, 11]
+    finally:
+        debugger.clear_all_breaks()
+        sys.settrace(before)
+    assert "'d'" in shown.getvalue()
+    assert "Vector([6 7], int64)  [old: Vector([3 4], int64)]" in shown.getvalue()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import sys
 import traceback
 from bdb import BdbQuit
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,6 +87,18 @@ def _check_stages(kernel: ir.TileKernel) -> None:
         transform_pipelines(lower_tiles(kernel, host_target(), in_place=False))
 
 
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """A debugger's breakpoints must stop where there are values."""
+    if (watcher := sys.gettrace()) is not None:
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if watcher is not None:
+            sys.settrace(watcher)
+
+
 def rehearse(
     definition: Definition, binding: Binding
 ) -> tuple[PlaitError | None, Mapping[Path, tuple[bool, ...]]]:
@@ -93,7 +107,7 @@ def rehearse(
     It finds nothing beyond a look at a value, or an effect that cannot be kept from happening.
     """
     arguments, grid, _ = generalised(definition, binding)
-    with (tracer := Recorder(grid)):
+    with _unwatched(), (tracer := Recorder(grid)):
         stage = _Rehearsal(tracer, mirror.History(), specs=False, real_numbers=True, overload=None)
         try:
             constants = {name: stage.fixed(value) for name, value in binding.constants.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn, cast
@@ -161,6 +162,8 @@ class Vector:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
+        if _asked_by_a_debugger():
+            return bool(self._shown("`if`").any())  # `display` asks whether a tile has changed
         raise TraceError(
             "`if`, like `while`, `and`, `or`, `min` and `max`, needs a value that is known only at run time",
             user_line(),
@@ -168,6 +171,8 @@ class Vector:
         )
 
     def __index__(self) -> int:
+        if _asked_by_a_debugger():
+            return operator.index(self._shown("`range`"))
         raise TraceError(
             "`range`, like any use as a Python int, needs a value that is known only at run time",
             user_line(),
@@ -268,6 +273,12 @@ def as_vector(tracer: KernelTracer, value: Any, what: str) -> Vector:
             f"{what} is {value}, which does not fit in 64 bits", tracer.line, "Use a smaller one."
         )
     return wrap(tracer, record(tracer, KernelTracer.lift, value).node, is_weak(value))
+
+
+def _asked_by_a_debugger() -> bool:
+    """Whether a method's caller is pdb, or an expression that pdb evaluates, as a breakpoint's condition."""
+    caller = sys._getframe(2)
+    return any(f and f.f_globals.get("__name__") in ("bdb", "pdb") for f in (caller, caller.f_back))
 
 
 def _immutable() -> NoReturn:
