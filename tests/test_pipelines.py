@@ -1,6 +1,7 @@
 """The pipelining transform: its waits, groups and versions, what it refuses, and the code for a CPU."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -370,6 +371,25 @@ def test_primitives_by_hand_inside_a_loop_with_stages(target):  # noqa: F811
     assert_same(kernel(a, a * 2), a * 3)
     timeline = plait.simulate(kernel, a, a)
     assert (waits(timeline, 0), waits(timeline, 1)) == ([0] * 5, [2] * 5)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_operation_by_hand_may_outlive_the_version_of_a_value_that_it_uses(staged, target):  # noqa: F811
+    @plait.kernel("(n)->(n)")
+    def kernel(a, c):
+        @pl.for_loop(tiles(a), **({"async_stages": [0]} if staged else {"stages": 2}))
+        def loop(i):
+            with pl.stage(0) if staged else nullcontext():
+                x = tile(a, i)
+            with pl.stage(1) if staged else nullcontext():
+                with pl.async_scope(3):
+                    put(c, i, x)
+                pl.async_commit(3)
+
+        pl.async_wait(3)
+
+    assert_same(kernel(a := whole(7)), a)
+    assert waits(plait.simulate(kernel, a))[:6] == [1] * 6
 
 
 # Nested pipelines

@@ -13,10 +13,10 @@ from plait.base.errors import ScheduleError
 from plait.base.sizes import Symbol
 from plait.base.source import Line
 from plait.loops.expr import Buffer
-from plait.loops.ir import Array, Copy, Dot, For, Window, walk
+from plait.loops.ir import Copy, Dot, For, walk
 from plait.loops.substitute import relocate
 from plait.pipeline.accesses import Access, accesses, allocations, nearest, overlap
-from plait.pipeline.units import QUEUES, Body, Unit
+from plait.pipeline.units import QUEUES, Body, Unit, copy_of
 
 
 class Dependence(NamedTuple):
@@ -139,14 +139,11 @@ def place(body: Body, loop: For) -> Placement:
 
 
 def _give_copy(body: Body, reader: Unit, value: Buffer) -> Unit:
-    assert isinstance(value.size, int)
-    kept, shape = replace(value, name=f"{value.name}_kept"), (value.size,)
-    source, target = (Window(Array(buffer, shape, (1,)), (0,), shape) for buffer in (value, kept))
-    copy = (Copy(source, target, line=reader.line),)
+    kept, copy = copy_of(value, reader.line)
     touched = tuple(a._replace(buffer=kept) if a.buffer is value else a for a in reader.accesses)
     changed = replace(reader, body=relocate(reader.body, {value: (kept, 0)}), accesses=touched)
     position = body.units.index(reader)
-    body.units[position : position + 1] = Unit(copy, tuple(accesses(copy)), reader.line), changed
+    body.units[position : position + 1] = Unit((copy,), tuple(accesses((copy,))), reader.line), changed
     body.locals.append(kept)
     return changed
 
@@ -184,6 +181,8 @@ def _refusal(broken: Dependence, limits: dict[Unit, Dependence], line: Line | No
     when = {0: "in the same iteration", 1: "in the next iteration"}.get(distance, f"{distance} iterations on")
     kind = f"{verbs[1][:-1]} after {verbs[0][:-1]}" + ", carried by the loop" * bool(distance)
     what = buffer.name if buffer.memory != "local" else "a value"
+    if buffer is QUEUES:
+        kind, verbs, what = "primitives keep their order", ["uses", "uses"], "a queue or its memory"
     problem = [
         f"the stages break a dependence ({kind}). This statement {verbs[0]} {what}:",
         *_quoted(earlier, broken.first),

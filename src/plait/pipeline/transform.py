@@ -34,18 +34,16 @@ from plait.loops.ir import (
 )
 from plait.loops.passes.bound import guarded
 from plait.loops.substitute import live, relocate, substitute
-from plait.pipeline.accesses import buffers_used
 from plait.pipeline.placement import place, stage_loads
 from plait.pipeline.rings import Ring, count_versions
-from plait.pipeline.units import Body, Parts, Unit, is_primitive
+from plait.pipeline.units import Body, Parts, Unit, is_primitive, issued_buffers
 from plait.pipeline.waits import Group, Need, Site, Ticks
 
 _MOST_PEELED = 8  # ticks of a prologue or an epilogue that are written out
 
 
 def transform_pipelines(kernel: Kernel) -> Kernel:
-    issues = [s for s in walk(kernel.body) if isinstance(s, Issue)]
-    in_flight = {buffer for s in issues for buffer in buffers_used(s.body) if buffer.memory != "input"}
+    in_flight = {buffer for buffer in issued_buffers(kernel.body) if buffer.memory not in ("input", "local")}
     return replace(kernel, body=_Transform(in_flight).block(kernel.body, False))
 
 
@@ -141,7 +139,7 @@ class _Writer:
         if len(set(map(self.placement.stage, users))) <= 1 and (not issued or len(users) == 1):
             self.scratch.setdefault(issued[0] if issued else None, []).append(buffer)
             return []
-        if buffer in body.guarded:
+        if buffer in body.captured:
             raise ScheduleError(
                 "an async_scope uses a value or a scratch buffer of another stage",
                 next((s.line for unit in users for s in walk(unit.body) if is_primitive(s)), self.loop.line),

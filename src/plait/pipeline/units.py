@@ -12,9 +12,11 @@ from plait.base.source import Line
 from plait.loops.expr import Buffer, Holds
 from plait.loops.ir import (
     Allocate,
+    Array,
     Bind,
     Block,
     Commit,
+    Copy,
     For,
     If,
     Issue,
@@ -25,7 +27,9 @@ from plait.loops.ir import (
     allocate,
     allocated,
     walk,
+    written,
 )
+from plait.loops.substitute import relocate
 from plait.pipeline.accesses import Access, accesses, buffers_used
 
 MOST_STAGES = 64
@@ -61,10 +65,22 @@ def is_primitive(statement: Statement) -> bool:
     return isinstance(statement, Issue | Commit | Wait)
 
 
+def issued_buffers(block: Block) -> list[Buffer]:
+    """Those that the block's asynchronous operations touch."""
+    return list(dict.fromkeys(b for s in walk(block) if isinstance(s, Issue) for b in buffers_used(s.body)))
+
+
+def copy_of(value: Buffer, line: Line | None) -> tuple[Buffer, Copy]:
+    assert isinstance(value.size, int)
+    kept = replace(value, name=f"{value.name}_kept")
+    source, target = (Array.packed(buffer, (value.size,)).whole for buffer in (value, kept))
+    return kept, Copy(source, target, line=line)
+
+
 class Body:
     """`locals` are the buffers that each iteration has for itself.
 
-    `guarded` are those that hand-written asynchronous operations touch, anywhere in the kernel. `finish`
+    `guarded` are the arrays that hand-written operations touch, anywhere in the kernel. `finish`
     pipelines the loops inside a block, and `split` one inner loop; each is told if its stage is asynchronous.
     """
 
@@ -79,6 +95,7 @@ class Body:
         self.guarded, self.finish, self.split = guarded, finish, split
         self.queues = loop.pipeline.async_stages
         self.locals: list[Buffer] = []
+        self.captured: set[Buffer] = set()  # by hand-written operations in the body
         self.units: list[Unit] = []
         self.orders: dict[int, Line | None] = {}
         for statement in self.flatten(loop.body):
@@ -126,6 +143,13 @@ class Body:
 
     def add(self, block: Block, line: Line | None, stage: int | None, order: int) -> None:
         line = line or next((s.line for s in walk(block) if s.line), None)
+        # An operation may outlive its tick, so it gets the values of other statements in memory of its own.
+        made = {buffer for s in walk(block) for buffer in written(s)}
+        for value in issued_buffers(block):
+            if value.memory == "local" and value in self.locals and value not in made:
+                kept, copy = copy_of(value, line)
+                block = (Allocate((kept,), (copy, *relocate(block, {value: (kept, 0)})), line),)
+        self.captured.update(issued_buffers(block))
         body = self.finish(block, stage in self.queues)
         self.units.append(Unit(body, tuple(self.touched(block)), line, stage, order))
 
@@ -190,6 +214,7 @@ class Body:
         issued = any(stage in self.queues for stage, _ in places)
         parts = self.split(loop, issued)
         self.locals += parts.rings
+        self.captured.update(issued_buffers(staged.body))
         by_hand = [access for access in self.touched(loop.body) if access.buffer is QUEUES]
         around = (tuple(first), ()), ((), ()), ((), tuple(statements[place + 1 :]))
         unfinished: list[Access] = []  # what an earlier part issued goes on during the later ones
@@ -198,7 +223,7 @@ class Body:
             touched = (*self.touched((*before, *after)), *accesses(whole), *unfinished, *by_hand)
             body = (*self.finish(before, issued), *whole, *self.finish(after, issued))
             self.units.append(Unit(body, touched, staged.line, stage, order))
-            reached = {b for s in walk(part) if isinstance(s, Issue) for b in buffers_used(s.body)}
+            reached = issued_buffers(part)
             unfinished += [access for access in accesses(whole) if access.buffer in reached]
 
     def restage(self, unit: Unit, stage: int, order: int) -> None:
