@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+BENCHMARKS := products attention pipelining compute_with kernels streams scaling
 
 .PHONY: demo test lint bench
 
@@ -18,11 +19,10 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For part of the race: make bench RACE="softmax map --only plait,numpy"
+# For only a part of the race: make bench RACE="softmax map --only plait,numpy"
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py $(RACE)
-	$(BIN)/python benchmarks/compute_with.py
-	$(BIN)/python benchmarks/scaling.py
+	$(if $(RACE),,for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

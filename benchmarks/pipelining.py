@@ -21,11 +21,11 @@ import tempfile
 from unittest import mock
 
 import numpy as np
+from products import gemm
 from race import TOLERANCE, error_of, median_time
 from workloads import WORKLOADS
 
 import plait
-import plait.lang as pl
 from plait.auto.heuristics import auto_schedule
 from plait.compiler import clear_memory, counts
 
@@ -57,17 +57,6 @@ def fused_cases(names):
         calls = [program_of(workload.formula, inputs, pipelined) for pipelined in (False, True)]
         expected = workload.formula(np, *[x.astype(np.float64) for x in inputs])
         yield workload.name, calls, expected, workload.dtype
-
-
-@plait.kernel("(m,k),(k,n)->(m,n)", grid=lambda m, n: (pl.cdiv(m, 64), pl.cdiv(n, 64)))
-def gemm(a, b, c, *, stages):
-    i, j = pl.program_id(0) * 64, pl.program_id(1) * 64
-
-    @pl.for_loop(0, a.shape[1], 32, init_args=[pl.constant((64, 64), "float32", 0)], stages=stages)
-    def loop(k, acc):
-        return pl.dot(pl.load(a, (i, k), (64, 32)), pl.load(b, (k, j), (32, 64)), acc)
-
-    pl.store(c, (i, j), loop[0])
 
 
 def gemm_cases(names):

@@ -19,16 +19,14 @@ import plait
 import plait.lang as pl
 
 SIZE, ROUNDS = 1024, 21
+BLOCKS = [{"bm": m, "bn": n, "bk": k} for m, n in ((64, 64), (128, 128), (512, 64)) for k in (32, 128, 512)]
 
 
-@plait.autotune(
-    [{"bm": bm, "bn": bn, "bk": bk} for bm, bn in ((64, 64), (128, 128), (512, 64)) for bk in (32, 128, 512)]
-)
 @plait.kernel("(m,k),(k,n)->(m,n)", grid=lambda m, n, bm, bn: (pl.cdiv(m, bm), pl.cdiv(n, bn)))
-def gemm(a, b, c, *, bm=64, bn=64, bk=32):
+def gemm(a, b, c, *, bm=64, bn=64, bk=32, stages=3):
     i, j = pl.program_id(0) * bm, pl.program_id(1) * bn
 
-    @pl.for_loop(0, a.shape[1], bk, init_args=[pl.constant((bm, bn), "float32", 0)], stages=3)
+    @pl.for_loop(0, a.shape[1], bk, init_args=[pl.constant((bm, bn), "float32", 0)], stages=stages)
     def loop(k, acc):
         return pl.dot(pl.load(a, (i, k), (bm, bk)), pl.load(b, (k, j), (bk, bn)), acc)
 
@@ -38,11 +36,12 @@ def gemm(a, b, c, *, bm=64, bn=64, bk=32):
 def main():
     a, b = np.random.default_rng(0).standard_normal((2, SIZE, SIZE), np.float32)
     fused = plait.fuse(lambda a, b: a @ b, strict=True)
+    tuned = plait.autotune(BLOCKS)(gemm)
     calls = {
         "a @ b, fused": lambda: fused(a, b),
         "a @ b, NumPy's BLAS": lambda: a @ b,
-        "the plain kernel, autotuned": lambda: gemm(a, b),
-        "the plain kernel, 64 x 64 x 32": lambda: gemm(a, b, bm=64, bn=64, bk=32),
+        "the plain kernel, autotuned": lambda: tuned(a, b),
+        "the plain kernel, 64 x 64 x 32": lambda: gemm(a, b),
     }
     expected = a.astype(np.float64) @ b
     for name, call in calls.items():
