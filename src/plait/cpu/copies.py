@@ -100,6 +100,8 @@ def _by_vectors(copy: Copy, target: Target, edges: bool) -> Block:
         range(len(shape)), key=lambda k: (shape[k] > 1, dest.strides[k] == 1, source.strides[k] == 1, k)
     )
     lanes = min(2 * target.vector_bytes // dest.array.buffer.dtype.itemsize, 32)
+    if dest.strides[axis] == 0:  # an extent of 1 may have that stride, and only one lane is then stored
+        lanes = 1
     full, rest = divmod(shape[axis], lanes)
 
     def row(point: Shape) -> Block:
