@@ -133,6 +133,11 @@ def test_memory_orders(fn):
         np.einsum("bij->", x)
         np.einsum("bij->jib", x)
         np.einsum("bii", x[..., :3])
+        np.einsum("bii->ib", x[..., 1:])
+        np.einsum("ibi->bi", x[..., ::-2] * 2)
+        np.einsum("...ii->...i", x[..., :3] + 1) * 2
+        np.einsum("iii->i", x[:, :2, :2])
+        np.einsum("bii->bi", x)
     """),
 )
 def test_options(fn):

@@ -29,6 +29,7 @@ VIEWS = cases("""
     np.stack([x, x]), np.stack([x, -x], -1), np.stack([x[0, 0, 0], 2.0]), np.stack(x, 1, dtype="f8")
     np.hstack([x, x]), np.vstack([x[0, 0], x[1]])
     np.hstack([x[0, 0], 1]), np.column_stack([x[0, :, 0], x[1]])
+    np.repeat(x, 2, 1), x.repeat(3), x.repeat(1, -1), x.repeat(0, 0), np.repeat(x[0, 0, 0], np.int8(2), -1)
 """)
 
 
@@ -78,6 +79,8 @@ def test_compiled(fn):
         np.concatenate([x, x], dtype="i4")
         np.stack([x, x[0]])
         np.split(x, 2, 1)
+        x.repeat(-1)
+        x.repeat(2, 3)
         len(x[0, 0, 0])
         list(x[0, 0, 0, ...])
         bool(x)

@@ -28,7 +28,6 @@ from plait.trace import Tracer, current, is_traced
         np.float32(x.sum())
         np.arange(9)[x.argmax()]
         np.einsum('ij,jk,kl', x, x, x)
-        np.einsum('ii->i', x)
         np.sort(x)
         np.linalg.inv(x)
         np.add.accumulate(x)

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from plait.base.dtypes import BOOL, F32, FLOATS, HALVES
 from plait.base.errors import ShapeError
 from plait.base.source import user_line
 from plait.fuse import fuse
+from plait.trace.number import Number, as_size
 
 
 @fuse
@@ -36,17 +36,22 @@ def attention(
     scores = scores.astype(q.dtype, copy=False)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == BOOL else scores + mask.astype(q.dtype)
-    if causal and scores.size:
-        queries, keys = q.shape[-2], k.shape[-2]
-        seen = sliding_window_view(np.arange(queries + keys - 1) >= queries - 1, keys)[:, ::-1]
-        scores = np.where(seen, scores, -np.inf)
+    if causal and as_size(q.shape[-2]) != 1:
+        scores = np.where(_causal(q.shape[-2], k.shape[-2]), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
     return (weights / weights.sum(-1, keepdims=True) @ v).astype(dtype, copy=False)
 
 
+def _causal(queries: Any, keys: Any) -> Any:
+    """Which keys each query sees. Only one element of each diagonal is in memory."""
+    for length in (queries, keys):
+        if isinstance(length, Number):  # it is known only at run time
+            return length.tracer.host_array(_causal, (as_size(queries), as_size(keys)), BOOL, (1, -1))
+    diagonals = np.arange(queries + keys) >= queries - 1
+    return np.ndarray((queries, keys), BOOL, diagonals, max(keys - 1, 0), (1, -1))
+
+
 def _shared(x: Any, heads: int) -> Any:
-    *batch, own, length, features = x.shape
-    if not own or heads % own:
+    if not (own := x.shape[-3]) or heads % own:
         raise ShapeError(f"{heads} heads of queries cannot share {own} heads of keys or values", user_line())
-    repeated = np.broadcast_to(x[..., None, :, :], (*batch, own, heads // own, length, features))
-    return repeated.reshape(*batch, heads, length, features)
+    return x.repeat(heads // own, -3)

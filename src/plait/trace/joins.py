@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from plait.base.sizes import dense_strides
 from plait.graph import ir
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import no_out, rule
+from plait.trace.dispatch import no_out, refuse, rule
 from plait.trace.elementwise import example, same_shape
-from plait.trace.number import pinned
+from plait.trace.number import as_size, pinned
 from plait.trace.views import expand_dims, ravel
 
 if TYPE_CHECKING:
@@ -58,6 +59,23 @@ def stack(tracer: Tracer, arrays: Any, axis: Any = 0, out: Any = None, **options
     return concatenate(
         tracer, [expand_dims(tracer, piece, (axis,)) for piece in pieces], axis, out, **options
     )
+
+
+@rule(np.repeat, "ndarray.repeat")
+def repeat(tracer: Tracer, a: Any, repeats: Any, axis: Any = None) -> Traced:
+    if np.ndim(repeats) or isinstance(repeats, Traced):
+        raise refuse("np.repeat with an array of counts has no fused form", "Give one count, as an int.")
+    array, count = tracer.lift(a), as_size(repeats)
+    if not tracer.assume.at_most(0, count):
+        raise ValueError("negative dimensions are not allowed")
+    if axis is None or not array.ndim:
+        array, axis = ravel(tracer, array), axis or 0
+    at = normalize_axis_index(pinned(axis), array.ndim)
+    before, extent, after = array.extents[:at], array.extents[at], array.extents[at + 1 :]
+    node, shape = array.node, (*before, extent * count, *after)
+    for op, middle in ((ir.Reshape(), 1), (ir.Broadcast(), count)):
+        node = tracer.emit(op, (node,), (*before, extent, middle, *after), array.dtype)
+    return Traced(tracer, tracer.emit(ir.Reshape(), (node,), shape, array.dtype), dense_strides(shape))
 
 
 def _at_least(tracer: Tracer, ndim: int, value: Any) -> Traced:

@@ -24,7 +24,7 @@ from plait.trace.assumptions import typical
 from plait.trace.dispatch import RULES, no_out, refuse, rule
 from plait.trace.elementwise import apply, fill, map_ufunc, spell
 from plait.trace.number import pinned
-from plait.trace.views import ravel, transpose
+from plait.trace.views import ravel, transpose, view_of
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -241,6 +241,19 @@ def _spelled(term: str, ndim: int) -> list[Hashable]:
     return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
 
 
+def _viewed_by_einsum(array: Any, text: str) -> Any:
+    return np.einsum(text, array)
+
+
+def _diagonal(tracer: Tracer, array: Traced, labels: Labels, kept: Labels, text: str) -> Traced:
+    extents = _extents(tracer, "einsum", [array], [labels], ())
+    column = _arranged(tracer, array.node, labels, kept, (), extents)
+    node = tracer.emit(ir.Reshape(), (column,), column.shape[:-1], array.dtype)
+    steps = list(zip(labels, array.element_strides, strict=True))
+    strides = tuple(sum(stride for own, stride in steps if own == label) for label in kept)
+    return view_of(array, node, strides, _viewed_by_einsum, text)
+
+
 @rule(np.einsum)
 def einsum(tracer: Tracer, *arguments: Any, out: Any = None, optimize: Any = False, **options: Any) -> Traced:
     no_out(out)
@@ -258,8 +271,6 @@ def einsum(tracer: Tracer, *arguments: Any, out: Any = None, optimize: Any = Fal
     kept = _spelled(result, len(result.replace("...", "")) + stretching)
     if len(arrays) == 1 and set(kept) == set(labels[0]) and kept:  # NumPy gives a view
         if len(kept) < len(labels[0]):
-            raise refuse(
-                "a diagonal as a view has no fused form", 'Make it a product: np.einsum("ii,->i", x, 1).'
-            )
+            return _diagonal(tracer, arrays[0], labels[0], kept, text)
         return transpose(tracer, arrays[0], [labels[0].index(label) for label in kept])
     return _contract(tracer, "einsum", arrays, labels, kept, ask_numpy, broadcasts=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES, DType
 from plait.base.errors import TraceError
-from plait.base.sizes import Shape, Size, dense_strides
+from plait.base.sizes import Shape, Size, dense_strides, evaluate
 from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
@@ -28,7 +28,7 @@ from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
 from plait.trace.constants import compact_copy
 from plait.trace.dispatch import check_owner, refuse, thread
-from plait.trace.host import Term
+from plait.trace.host import SIZES, Term
 from plait.trace.number import Number, compute, of_size
 
 Operand: TypeAlias = Traced | Number | np.generic | int | float
@@ -207,6 +207,13 @@ class Tracer:
                 self.guards[Term(type, (term,))] = np.ndarray  # it raises for values that do not fit
             self._scalars[key] = self._input(term, (), dtype, ())
         return self._scalars[key]
+
+    def host_array(self, make: Callable[..., Any], shape: Shape, dtype: DType, strides: Shape) -> Traced:
+        """The array with this layout that `make(*shape)` gives, at each call."""
+        term = Term(make, tuple(self.term(evaluate, extent, SIZES) for extent in shape))
+        value = Traced(self, self._input(term, shape, dtype, strides), strides)
+        value.writeable = False
+        return value
 
     def cast(self, node: Node, dtype: DType) -> Node:
         return node if node.dtype == dtype else self.emit(ir.Cast(), (node,), node.shape, dtype)

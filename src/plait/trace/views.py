@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
 
 
-def _view(
+def view_of(
     of: Traced, node: Node, strides: Shape, take: Callable[[Any, Any], Any], how: Any, offset: Size = 0
 ) -> Traced:
     view = Traced(of.tracer, node, strides)
@@ -49,7 +49,7 @@ def as_shape(shape: Any) -> Shape:
 def _permuted(array: Traced, order: tuple[int, ...]) -> Traced:
     shape, strides = (tuple(sizes[axis] for axis in order) for sizes in array.layout)
     node = array.tracer.emit(ir.Transpose(order), (array.node,), shape, array.dtype)
-    return _scalar_again(array, _view(array, node, strides, np.ndarray.transpose, order))
+    return _scalar_again(array, view_of(array, node, strides, np.ndarray.transpose, order))
 
 
 @rule(np.transpose, "ndarray.transpose", "ndarray.T")
@@ -99,7 +99,7 @@ def _reshaped(array: Traced, shape: Shape, order: str = "C", copy: bool | None =
         return _permuted(flipped, tuple(range(len(shape)))[::-1])
     node = tracer.emit(ir.Reshape(), (array.node,), shape, array.dtype)
     if not copy and (strides := layout.reshaped_strides(array.layout, shape)) is not None:
-        return _view(array, node, strides, np.ndarray.reshape, shape)
+        return view_of(array, node, strides, np.ndarray.reshape, shape)
     if not copy:
         for extent in array.extents:
             tracer.assume.at_most(2, extent)  # or else NumPy might do without the copy
@@ -174,7 +174,7 @@ def expand_dims(tracer: Tracer, a: Any, axis: Any) -> Traced:
 
 def _stretched(array: Traced, shape: Shape, take: Callable[[Any, Any], Any]) -> Traced:
     node = array.tracer.emit(ir.Broadcast(), (array.node,), shape, array.dtype)
-    view = _view(array, node, layout.stretched(array.layout, len(shape)), take, shape)
+    view = view_of(array, node, layout.stretched(array.layout, len(shape)), take, shape)
     view.writeable = False
     return view
 
@@ -281,4 +281,4 @@ def getitem(tracer: Tracer, array: Traced, key: Any) -> Traced:
     if not shape and not any(part is ... for part in key):
         return Traced(tracer, node, (), scalar=True)
     offset = sum((start * stride for start, stride in zip(starts, strides, strict=True)), 0)
-    return _view(array, node, new_strides, operator.getitem, (*real_key, ...), offset)
+    return view_of(array, node, new_strides, operator.getitem, (*real_key, ...), offset)
