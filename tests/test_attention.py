@@ -159,7 +159,18 @@ def test_dtypes(dtype, tolerance):
     )
 
 
-@pytest.mark.parametrize("shape", [(9, 33, 2, 1), (300, 96, 64, 64), (20, 40, 300, 270)], ids=str)
+SHAPES = [
+    (9, 33, 2, 1),
+    (300, 96, 64, 64),
+    (20, 40, 300, 270),
+    (1, 200, 300, 70),
+    (3, 300, 9, 5),
+    (2, 2, 2, 2),
+    (1, 70, 8, 1),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_shapes(shape):
     m, n, d, columns = shape
     check(
@@ -168,12 +179,9 @@ def test_shapes(shape):
 
 
 def test_grouped_heads_by_broadcasting_and_by_repeating():
-    def repeated(x):
-        return np.broadcast_to(x[:, :, None], (2, 3, 2, *x.shape[2:])).reshape(2, 6, *x.shape[2:])
-
     q = normal(2, 6, 70, 20)
     check(lambda q, k, v: softmax(q.reshape(2, 3, 2, 70, 20) @ k[:, :, None].mT) @ v[:, :, None], q, K, V)
-    check(lambda q, k, v: softmax(q @ repeated(k).mT) @ repeated(v), q, K, V)
+    check(lambda q, k, v: softmax(q @ k.repeat(2, 1).mT) @ np.repeat(v, 2, axis=-3), q, K, V)
 
 
 def test_heads_that_are_merged_and_split_around_a_mask():
@@ -204,7 +212,6 @@ def test_a_transformer_block_copies_nothing():
         lambda s, v: (softmax(s + s[..., ::-1]) @ v,),
         lambda s, v: (softmax(s - s.mean(-2, keepdims=True)) @ v,),
         lambda s, v: (softmax(s) @ s.mT,),
-        lambda s, v: (softmax(s[..., :1, :]) @ v,),
     ],
 )
 def test_what_only_looks_like_attention(fn):
@@ -214,10 +221,37 @@ def test_what_only_looks_like_attention(fn):
         np.testing.assert_allclose(result, expected, 1e-4, 1e-4, strict=True)
 
 
+@pytest.mark.parametrize("half", ["f2", bfloat16])
+def test_weights_that_are_rounded_on_purpose_stay_rounded(half):
+    result = strict(lambda q, k, v: softmax(q @ k.mT).astype(half) @ v)(Q, K, np.eye(210, dtype="f4"))
+    assert_same(result, result.astype(half).astype("f4"))
+    np.testing.assert_allclose(result, softmax(Q @ K.mT), 2**-7, 1e-7)
+
+
+def test_an_exponential_that_is_widened_on_purpose_stays_wide():
+    def attention(q, k, v):
+        e = np.exp(((s := q @ k.mT) - s.max(-1, keepdims=True)).astype("f8"))
+        return e / e.sum(-1, keepdims=True) @ v
+
+    args = np.round(Q), np.round(K), V
+    np.testing.assert_allclose(strict(attention)(*args), attention(*args), 1e-12, 1e-12, strict=True)
+
+
+def test_float16_without_a_maximum_overflows_as_written():
+    q, k = np.full((20, 4), 3, "f2"), np.ones((30, 4), "f2")
+    assert np.isnan(strict(lambda q, k: SPELLINGS["no maximum"](q @ k.T, k))(q, k)).all()
+
+
+def test_very_many_tiny_heads_are_two_products():
+    q, fused = normal(300, 6, 8), strict(fn := lambda q: softmax(q @ q.mT) @ q)
+    assert "flash" not in fused.explain(q)
+    np.testing.assert_allclose(fused(q), fn(q), 2e-5, 2e-5, strict=True)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PLAIT_TEST_EXAMPLES", "120")) // 15))
 def test_random_shapes_layouts_and_masks(seed):
     rng = random.Random(seed)
-    heads, m, n = rng.choice([1, 2, 5]), rng.choice([8, 17, 70, 130]), rng.choice([33, 64, 96, 290])
+    heads, m, n = rng.choice([1, 2, 5]), rng.choice([1, 2, 3, 8, 17, 130]), rng.choice([9, 64, 96, 290])
     d, columns = rng.choice([2, 16, 40, 100]), rng.choice([1, 7, 64, 70])
 
     def array(*shape):
@@ -276,6 +310,15 @@ def test_decoding_takes_every_length_in_one_program():
         k, v = cache[:, :, :length].copy()
         expected = softmax(q @ k.repeat(4, 0).mT / 4) @ v.repeat(4, 0)
         np.testing.assert_allclose(program(q, k, v), expected, 2e-5, 2e-5, strict=True)
+
+
+def test_one_causal_program_takes_every_pair_of_lengths():
+    program = plait.attention.compile(*[plait.Spec((2, None, 16), "float32")] * 3, causal=True)
+    for m, n in [(70, 200), (1, 9), (9, 3), (130, 130), (0, 4)]:
+        q, k, v = normal(2, m, 16), normal(2, n, 16, seed=1), normal(2, n, 16, seed=2)
+        expected = softmax(np.where(np.tri(m, n, n - m, bool), q @ k.mT / 4, -INF)) @ v
+        np.testing.assert_allclose(program(q, k, v, causal=True), expected, 2e-5, 2e-5, strict=True)
+    assert len(program.kernels) == 1
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -235,6 +235,15 @@ def test_a_long_sum_with_a_small_result_is_cut_into_parts(terms, dtype):
     assert_same(strict(covariance)(x), covariance(x))
 
 
+def test_the_parts_of_a_long_symmetric_product_are_mirrored():
+    def covariance(x):
+        return (y := x - 1).T @ y
+
+    x = guarded(whole(8200, 150))
+    assert all(word in strict(covariance).explain(x) for word in ("batch=(16,), m=150", "symmetric"))
+    assert_same(strict(covariance)(x), covariance(x))
+
+
 @pytest.mark.parametrize(
     ("fn", "symmetric"),
     [
@@ -264,7 +273,9 @@ LARGE = whole(1100, 2100)
         (lambda x: x[:256, :256] @ x[:256, :256].T, "GEMM"),
         (lambda x: x[:256] @ x[:256].T + 1, "GEMM"),
         (lambda x: x[:1, :1100] @ x, "gemv"),
-        (lambda x: np.sign(x @ (x[0] % 2)) @ x * 2, "plain gemv plain gemv plain"),
+        (lambda x: x @ np.sign((x[:, 0] % 2) @ x) * 2, "plain gemv plain gemv plain"),
+        (lambda x: np.sign(x @ x[0]) @ x, "plain"),
+        (lambda x: (y := x.reshape(-1, 275)).T @ y, "syrk"),
         (lambda x: (x @ x[0], x.sum(1)), "plain"),
     ],
 )
@@ -273,6 +284,34 @@ def test_blas_is_called_where_it_is_faster_and_no_kernel_needs_the_cores(fn, ste
     program = strict(fn).compile(LARGE)
     assert len(program.kernels) == steps.count("plain") + steps.count("GEMM")
     assert_same(program(LARGE), fn(LARGE))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    cases(
+        """
+        np.maximum(x @ v, 0) + v[:1100]
+        v[None] @ x.T * 2
+        """,
+        "x, v",
+    ),
+)
+def test_a_large_matrix_by_a_vector_beside_other_work_is_a_gemm(fn):
+    def both(x, v, other):
+        return fn(x, v), other + 1
+
+    args = LARGE, whole(2100), whole(40_000)
+    assert sorted(methods(both, *args)) == ["GEMM", "plain"]
+    assert_same(strict(both)(*args), both(*args))
+
+
+def test_a_few_columns_become_rows_if_the_other_factor_lies_by_columns():
+    def gradient(x, d):
+        return x.T @ d - d[0]
+
+    args = guarded(whole(50, 70)), guarded(whole(50, 10))
+    assert "m=10, n=70" in strict(gradient).explain(*args)
+    assert_same(strict(gradient)(*args), gradient(*args))
 
 
 def test_blas_gets_no_more_threads_than_plait_may_use():

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from plait.auto.anchors import SMALL, elements, guess
-from plait.auto.products import Fused
+from plait.auto.products import LARGE_MATRIX, Fused
 from plait.auto.windows import Order, Reader, Storage, Window, axis_symbols
 from plait.base.dtypes import F32, F64
 from plait.base.sizes import Shape, Symbol, at_most, dense_strides, symbols
 from plait.graph.indexing import Element, domain, operands
-from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, View
+from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, View, strides_of
 from plait.runtime import blas
 
 # The least sizes at which OpenBLAS is faster. NumPy mirrors syrk's triangle on one thread: short sums lose.
 _SYRK_SIDE, _SYRK_RATIO = 256, 8
-_GEMV_SIDE, _GEMV_ELEMENTS = 512, 1 << 21
+_GEMV_SIDE = 512
 
 
 def fuse_call(storage: Storage, args: Sequence[Node], results: Sequence[Node]) -> Fused:
@@ -55,17 +56,25 @@ def leaves_cores_to_blas(storage: Storage) -> bool:
     BLAS's threads spin for milliseconds after a call, and would take the cores from any kernel that follows.
     So the two pools never both work in one plan.
     """
+    calls = {x: as_blas_call(storage, x) for x in storage.graph.nodes if isinstance(x.op, Contract)}
 
     def is_light(node: Node) -> bool:
         if isinstance(node.op, Contract):
             work = elements(node.shape) * guess(node.args[0].shape[-1])
-            return work <= SMALL or as_blas_call(storage, node) is not None
+            return work <= SMALL or calls[node] is not None
         return isinstance(node.op, Input | View) or (
             not isinstance(node.op, Call) and elements(domain(node)) <= SMALL
         )
 
     copies = [node for node in storage.returned if isinstance(node.op, View)]
-    return all(map(is_light, storage.graph.nodes)) and all(elements(node.shape) <= SMALL for node in copies)
+    light = all(map(is_light, storage.graph.nodes)) and all(elements(node.shape) <= SMALL for node in copies)
+    return light and not _one_pass_serves(list(filter(None, calls.values())))
+
+
+def _one_pass_serves(calls: Sequence[Fused]) -> bool:
+    """Whether a matrix is read by rows and then by columns, as in `a.T @ (a @ x)`: a kernel reads it once."""
+    reads = [(call.reads[0].node, strides_of(call.fusion.inputs[0])) for call in calls if call.reads[1:]]
+    return any(x is y and p[1] == 1 and p == q[::-1] for (x, p), (y, q) in pairwise(reads))
 
 
 def as_blas_call(storage: Storage, node: Node) -> Fused | None:
@@ -86,7 +95,7 @@ def as_blas_call(storage: Storage, node: Node) -> Fused | None:
         return None
     inputs: list[tuple[Window, Shape, Shape]] = [(a, (rows, terms), strides)]
     if len(loops) == 1:
-        if min(rows, terms) < _GEMV_SIDE or rows * terms < _GEMV_ELEMENTS or b.strides[k] != 1:
+        if min(rows, terms) < _GEMV_SIDE or rows * terms < LARGE_MATRIX or b.strides[k] != 1:
             return None
         inputs.append((b, (terms,), (1,)))
         name, reason = "BLAS gemv", "it streams a large matrix past a vector faster"

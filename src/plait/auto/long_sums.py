@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from plait.auto.anchors import guess
+from plait.auto.anchors import elements, guess
 from plait.auto.softmax import weighted_sum
 from plait.auto.windows import axis_symbols
 from plait.base.dtypes import F32, FLOATS, HALVES, DType
-from plait.base.sizes import Shape, product
+from plait.base.sizes import Shape, symbols
 from plait.graph.indexing import Element
 from plait.graph.ir import Cast, Contract, Graph, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
 from plait.graph.rewrites import multiply_and_sum, simplify
@@ -16,6 +16,7 @@ from plait.graph.rewrites import multiply_and_sum, simplify
 _PARTS = 16  # fixed, so that the number of threads changes no bit
 _LONG = 8192
 _SMALL_RESULT = 128 * 128  # a larger one has blocks enough
+_SHORT_SIDE = 512  # up to here, blocks enough for the threads would be small, and each packs its factors anew
 
 
 def split_long_sums(graph: Graph) -> Graph:
@@ -35,15 +36,11 @@ def split_long_sums(graph: Graph) -> Graph:
 
 
 def _is_long(node: Node) -> bool:
-    (a, b), size = node.args, product(node.shape)
-    matrices = size not in (product(a.shape[:-1]), product(b.shape[:-1]))
-    sizes = (
-        isinstance(terms := a.shape[-1], int)
-        and terms >= _LONG
-        and isinstance(size, int)
-        and size <= _SMALL_RESULT
-    )
-    return node.dtype in FLOATS and matrices and sizes
+    if node.dtype not in FLOATS or symbols(*node.shape, node.args[0].shape[-1]):
+        return False
+    size, sides = elements(node.shape), [elements(arg.shape[:-1]) for arg in node.args]
+    small = size <= _SMALL_RESULT or max(sides) <= _SHORT_SIDE
+    return guess(node.args[0].shape[-1]) >= _LONG and size not in sides and small
 
 
 def _in_parts(node: Node) -> list[Node]:

@@ -11,7 +11,7 @@ from plait.auto.long_sums import split_long_sums
 from plait.auto.products import Fused, fuse_attention, fuse_product
 from plait.auto.rewrites import rewrite_for_speed
 from plait.auto.segment import Segment, segment
-from plait.auto.softmax import weighted_sum
+from plait.auto.softmax import keeps_precision, weighted_sum
 from plait.auto.windows import Order, Reader, Storage, axis_symbols
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, FLOATS, DType
@@ -41,7 +41,8 @@ def partition(graph: Graph) -> Partition:
         graph = rewrite_for_speed(graph)
         orders = {output.node: output.order for output in graph.outputs}
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph)), orders)
-    finder = _Finder(graph := split_long_sums(graph))
+    uses_blas = leaves_cores_to_blas(Storage(graph))
+    finder = _Finder(graph := graph if uses_blas else split_long_sums(graph), uses_blas)
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
     stored = [node for node in storage.orders if node not in storage.results and node not in graph.inputs]
@@ -97,10 +98,10 @@ def _remainder(storage: Storage, results: list[Node], stored: list[Node], update
 class _Finder:
     """Finds the tasks, in the order written. What follows several of them goes with the last."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, uses_blas: bool) -> None:
         self.storage = storage = Storage(graph)
         self.tasks: list[Segment] = []
-        self.uses_blas = leaves_cores_to_blas(storage)
+        self.uses_blas = uses_blas
         self.siblings: dict[object, dict[int, Node]] = {}
         self.latest: dict[Node, int] = {}  # the place of the last product or call that each node needs
         for place, node in enumerate(graph.nodes):
@@ -144,7 +145,8 @@ class _Finder:
             if inside is not None and weighted.values.node not in inside:
                 chain = [node for node in before if node in inside]
                 sides = [arg for node in chain[1:] for arg in node.args if arg not in chain]
-                if inside.isdisjoint(sides) and all(isinstance(n.op, Map | Cast | View) for n in chain[1:]):
+                plain = all(isinstance(node.op, Map | Cast | View) for node in chain[1:])
+                if inside.isdisjoint(sides) and plain and keeps_precision(weighted, inside.difference(chain)):
                     return weighted.product, chain
         return None
 

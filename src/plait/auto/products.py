@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from plait.auto.anchors import KERNEL_COST, guess
+from plait.auto.anchors import KERNEL_COST, elements, guess
 from plait.auto.softmax import Weighted
 from plait.auto.windows import (
     Computed,
@@ -30,6 +30,7 @@ from plait.auto.windows import (
 )
 from plait.base.dag import postorder
 from plait.base.sizes import Shape, Size, Symbol, applications, dense_strides, dot
+from plait.cpu.products.common import THIN
 from plait.graph.indexing import Element, operands, viewed
 from plait.graph.ir import Cast, Constant, Contract, Graph, Input, Map, Node, Output, Reshape, Transpose, View
 
@@ -39,9 +40,10 @@ _FEW_USES = 64  # of each element of a factor: with more, a stored one is faster
 _PROLOGUE_COST = 4
 _SMALLEST = 32  # elements in a result: fewer would leave most of the register tile idle
 _SHORTEST = 3  # terms in a sum: with no more, storing the result takes all the time
-_SYMMETRIC_SIDE, _SYMMETRIC_TERMS = 256, 64  # from these, mirroring a block is faster than computing it
-_FEW_QUERIES = 4  # with no more, the scores are no larger than the keys
-_FEW_SCORES = 256
+_SYMMETRIC = ((256, 64), (96, 512))  # rows and terms from which mirroring a block is faster than computing it
+_FEW_SCORES, _MANY_HEADS = 128, 256  # such heads are faster with vectors that run across them
+_LONG_ROW = 1024
+LARGE_MATRIX = 1 << 21  # elements: beside a vector, it streams from main memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +79,11 @@ def fuse_product(
     values = []
     for factor in factors:
         uses = math.prod(guess(n) for n, own in zip(node.shape, factor.node.shape, strict=False) if own == 1)
-        budget = _PROLOGUE_COST if uses <= _FEW_USES else 0
+        budget = (
+            _PROLOGUE_COST
+            if uses <= _FEW_USES * (4 if elements(factor.node.shape) >= LARGE_MATRIX else 1)
+            else 0
+        )
         values.append(Reader(storage, [*loops, k]).value(factor, budget))
     a, b = values
     if a is None or b is None or not (varies(a, k) and varies(b, k)) or guess(k.limit or 0) <= _SHORTEST:
@@ -85,18 +91,42 @@ def fuse_product(
     stores = _epilogue(Reader(storage, loops), root, product := Computed(node, (a, b)), may_follow)
     axes = _merged(loops, stores, (a, b))
     sides = [[x for x in axes if x.moves(own) and not x.moves(other)] for own, other in ((a, b), (b, a))]
-    if not all(sides):  # a vector is used once, so its product is a plain reduction
+    if (plane := _plane(storage, (a, b), sides, Axis(k, k.limit or 0), stores[0].window)) is None:
         return None
-    n = min((*sides[0], *sides[1]), key=lambda axis: abs(guess(axis.stride(stores[0].window))))
-    swapped = n in sides[0]
-    m = max(sides[swapped], key=lambda axis: guess(axis.extent))
-    if guess(m.extent) * guess(n.extent) < _SMALLEST:
-        return None
-    ordered = (*[axis for axis in axes if axis not in (m, n)], m, n)
-    a, b = (b, a) if swapped else (a, b)
-    worth = guess(m.extent) >= _SYMMETRIC_SIDE and guess(k.limit or 0) >= _SYMMETRIC_TERMS
+    m, n = plane
+    ordered = (*[axis for axis in axes if axis not in plane], m, n)
+    a, b = (b, a) if n in sides[0] else (a, b)
+    worth = any(guess(m.extent) >= rows and guess(k.limit or 0) >= terms for rows, terms in _SYMMETRIC)
     op = Contract(symmetric=worth and _are_mirrored(a, b, (*ordered, Axis(k))))
     return _fusion(stores, ordered, {product: (k, op, (a, b))})
+
+
+def _plane(
+    storage: Storage, factors: Sequence[Value], sides: Sequence[list[Axis]], k: Axis, result: Window
+) -> tuple[Axis, Axis] | None:
+    """The rows and the columns of the GEMM. `sides` has the axes along which only each factor varies."""
+    if not any(sides):
+        return None
+    n = min((*sides[0], *sides[1]), key=lambda axis: abs(guess(axis.stride(result))))
+    other = int(n in sides[0])
+    if not sides[other]:
+        # A plain reduction can share its pass over the matrix, but reads long rows only one at a time.
+        matrix = factors[1 - other]
+        alone = (
+            isinstance(matrix, Window) and len(storage.readers[matrix.node]) == 1 and k.stride(matrix) == 1
+        )
+        large = guess(k.extent) >= _LONG_ROW and guess(k.extent * n.extent) >= LARGE_MATRIX
+        return (Axis(None), n) if alone and large else None
+    m = _longest(sides[other])
+    if guess(m.extent) * guess(n.extent) < _SMALLEST:
+        return None
+    # Vectors run along the columns. Where those are few, a factor's contiguous axis makes better ones.
+    contiguous = isinstance(tall := factors[other], Window) and m.stride(tall) == 1
+    return (n, m) if contiguous and guess(n.extent) <= THIN < guess(m.extent) else (m, n)
+
+
+def _longest(axes: Sequence[Axis]) -> Axis:
+    return max(axes, key=lambda axis: guess(axis.extent), default=Axis(None))
 
 
 def _are_mirrored(a: Value, b: Value, axes: Sequence[Axis]) -> bool:
@@ -153,8 +183,9 @@ def fuse_attention(
     axes = _merged(loops, stores, (q, k, scores, values))
     rows = [axis for axis in axes if axis.moves(q) and not axis.moves(k) and not axis.moves(values)]
     columns = [axis for axis in axes if not axis.moves(scores)]
-    m, n = (max(each, key=lambda axis: guess(axis.extent), default=Axis(None)) for each in (rows, columns))
-    if guess(m.extent) <= _FEW_QUERIES or guess(m.extent) * guess(j.limit or 0) < _FEW_SCORES:
+    m, n = _longest(rows), _longest(columns)
+    heads = math.prod(guess(axis.extent) for axis in axes if axis not in (m, n))
+    if guess(m.extent) * guess(j.limit or 0) < _FEW_SCORES and heads >= _MANY_HEADS:
         return None
     ordered = (*[axis for axis in axes if axis not in (m, n)], m, n)
     sums = {logits: (d, Contract(), (q, k)), product: (j, Contract(weighted.softmax), (scores, values))}

@@ -6,10 +6,10 @@ The match is on elements at a symbolic point, so it sees through any transposes,
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-from plait.base.dtypes import FLOATS
+from plait.base.dtypes import F16, FLOATS
 from plait.base.sizes import Symbol, symbols
 from plait.graph.indexing import Element, operands
 from plait.graph.ir import Cast, Constant, Contract, Map, Node, Reduce, View
@@ -40,6 +40,20 @@ def weighted_sum(result: Element) -> Weighted | None:
                 scores = _unshifted(exponent, index)
                 return Weighted(scores or exponent, values, index, "shifted" if scores else "plain", product)
     return None
+
+
+def keeps_precision(weighted: Weighted, softmax: Collection[Node]) -> bool:
+    """Whether the result stays the same, up to its rounding, if these nodes have the precision of the scores.
+
+    Half precision counts as float32 there.
+    """
+    scores, result = weighted.scores.node.dtype, weighted.product.dtype
+    exponents = {node.dtype for node in softmax if node.op == Map("exp")}
+    if weighted.softmax == "plain" and F16 in exponents:  # it overflows from 11 on
+        return False
+    others = {node.dtype for node in softmax} - {scores, result}
+    wider = all(dtype.itemsize > min(scores.itemsize, result.itemsize) for dtype in others)
+    return wider and all(dtype.itemsize <= max(scores.itemsize, 4) for dtype in exponents)
 
 
 def _weights(p: Element, j: Symbol) -> Iterator[Element]:

@@ -28,7 +28,8 @@ Masking: TypeAlias = Literal["chosen", "added"]
 """Whether a masked score is chosen in place of the logit, or still depends on it."""
 
 _WIDEST = 256  # features or columns in a tile: more are taken in turns
-_KEYS = 64
+_KEYS, _FEW_KEYS = 64, 16
+_FEW_QUERIES = 4  # these would leave most lanes idle, so their products run along features and columns
 _MANY_QUERIES = 256  # so many keys usually come with them that reading those less often pays
 _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 
@@ -73,10 +74,14 @@ class Hooks(Protocol):
 def blocking(shape: AttentionShape, target: Target, masked: bool) -> Blocks:
     """Tiles so small that a program's own stay in the first-level cache, unless each must be tested."""
     lanes = target.vector_bytes // max(shape.dtype.itemsize, shape.wide.itemsize)
-    rows = lanes * (2 if guess(shape.queries) <= _MANY_QUERIES else 8 if masked else 4)
+    queries, few_keys = guess(shape.queries), guess(shape.keys) <= _FEW_KEYS
+    rows = next((n for n in (1, 2, _FEW_QUERIES) if queries <= n), lanes * 2)
+    if queries > _MANY_QUERIES:
+        rows = lanes * (8 if masked else 4)
+    keys = _FEW_KEYS if few_keys else _KEYS * (rows if rows <= _FEW_QUERIES else 1)
     features, columns = (_covering(size) for size in (shape.features, shape.columns))
     turns = not isinstance(shape.features, int) or shape.features > features
-    return Blocks(rows, _KEYS, features, columns, turns)
+    return Blocks(rows, keys, features, columns, turns)
 
 
 def _covering(size: Size) -> int:
@@ -179,7 +184,10 @@ class _Program:
         weights = (_weights(tile - higher) if shifted else np.exp(tile)) * gain
         decay = np.exp(top - higher)
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
-        return higher, total, pl.dot(self.load_v(key).T, weights.astype(shape.wide), acc)
+        values, weights = self.load_v(key), weights.astype(shape.wide)
+        if blocks.queries <= _FEW_QUERIES:
+            return higher, total, pl.dot(weights.T, values, acc.T).T
+        return higher, total, pl.dot(values.T, weights, acc)
 
     def is_idle(self, key: Any, top: pl.Vector) -> Any:
         """Whether these keys would change no bit: all their weights are 0, and all their values finite."""

@@ -13,7 +13,7 @@ import plait.lang as pl
 from plait.auto.anchors import guess
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, F32, HALVES, DType
-from plait.base.sizes import Shape
+from plait.base.sizes import Shape, exact_quotient
 from plait.base.source import without_lines
 from plait.cpu.target import Target
 from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, free_symbols, strides_of
@@ -135,7 +135,8 @@ class _Kernel:
 
         def load(batch: Index, i: Any, j: Any, tile: Tile) -> pl.Vector:
             value: Any = self.evaluate([node], (*batch, i, j), tile)[node]
-            if not all(isinstance(each.op, Input | Cast) for each in _cone(node)):
+            ragged = exact_quotient(node.shape[-1], tile[summed]) is None
+            if ragged and not all(isinstance(each.op, Input | Cast) for each in _cone(node)):
                 inside = (i, j)[summed] + pl.arange(tile[summed]) < size_vector(node.shape[-1])
                 value = np.where(inside if summed else inside[:, None], value, np.zeros((), node.dtype)[()])
             return value if value.shape == tile else pl.constant(tile, value.dtype, value)

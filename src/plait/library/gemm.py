@@ -24,6 +24,7 @@ Loader: TypeAlias = Callable[[Index, Any, Any, Tile], pl.Vector]
 _ENOUGH_PROGRAMS = 16
 _SMALLEST_PROGRAM = 1 << 19  # multiply-adds
 _HEIGHTS = (1, 2, 4, 8, THIN, 24, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_DEPTHS, _TURN = (8, 16, 32, 64, 128, 256), 16  # a turn along the sum costs as much as this many terms
 _PACKING_ROWS = 24  # packing a block of `b` takes as long as multiplying this many rows by it
 
 
@@ -55,10 +56,13 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
     batch, m, n, k = (guess(size) for size in (product(shape.batch), shape.m, shape.n, shape.k))
     lanes = target.vector_bytes // max(shape.dtype.itemsize, 4)
     in_place = shape.plain and shape.a_by_rows and shape.dtype not in HALVES
-    heights = [height for height in _HEIGHTS if in_place or height <= 512]
+    tallest = 1024 if in_place else 96 if n <= 64 and not shape.plain else 512
+    heights = [height for height in _HEIGHTS if height <= tallest]
     rows = min(heights, key=lambda height: -(-m // height) * (height + _PACKING_ROWS * (m > THIN) + 1))
     widest = 1024 if rows <= THIN else 64 if in_place else 256
-    columns = next((width for width in (lanes // 2, 2 * lanes, 32, 64, 128, 256) if n <= width), widest)
+    columns = next(
+        (width for width in (lanes // 2, lanes, 2 * lanes, 32, 64, 128, 256) if n <= width), widest
+    )
     columns = min(columns, widest)
     enough = _ENOUGH_PROGRAMS // (4 if rows <= THIN else 1 if in_place else 2)
     while batch * -(-m // rows) * -(-n // columns) < enough and rows * columns * k >= 2 * _SMALLEST_PROGRAM:
@@ -68,7 +72,8 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
             rows //= 2
         else:
             break
-    depth = 64 if k <= 64 else 2048 if shape.plain else 256
+    # A computed factor costs its whole tile, beyond the edge too.
+    depth = (64 if k <= 64 else 2048) if shape.plain else min(_DEPTHS, key=lambda d: -(-k // d) * (d + _TURN))
     return Blocks(rows, columns, depth, isinstance(shape.k, int) and k <= depth)
 
 
