@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import plait
 PATIENCE = 120  # seconds after which a wait counts as a hang
 A = np.random.default_rng(0).standard_normal((4, 16), np.float32)
 A.flags.writeable = False
+SCALAR = plait.Spec((), "float32")
 
 
 @plait.fuse(strict=True)
@@ -68,3 +70,10 @@ def held(stream):
 @plait.op(out=like_first)
 def fail(x, error=None):
     raise error or KeyError("lost key")
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
