@@ -242,6 +242,12 @@ def test_float16_without_a_maximum_overflows_as_written():
     assert np.isnan(strict(lambda q, k: SPELLINGS["no maximum"](q @ k.T, k))(q, k)).all()
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_long_row_of_equal_weights_keeps_five_digits(queries):
+    keys = np.zeros((2**15, 4), "f4")
+    np.testing.assert_allclose(plait.attention(keys[:queries], keys, keys + 0.1), 0.1, 1e-5)
+
+
 def test_very_many_tiny_heads_are_two_products():
     q, fused = normal(300, 6, 8), strict(fn := lambda q: softmax(q @ q.mT) @ q)
     assert "flash" not in fused.explain(q)

@@ -17,7 +17,7 @@ from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, 
 from plait.runtime import blas
 
 # The least sizes at which OpenBLAS is faster. NumPy mirrors syrk's triangle on one thread: short sums lose.
-_SYRK_SIDE, _SYRK_RATIO = 256, 8
+_SYRK_SIDE, _SYRK_RATIO = 192, 8
 _GEMV_SIDE = 512
 
 

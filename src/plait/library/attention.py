@@ -185,8 +185,8 @@ class _Program:
         decay = np.exp(top - higher)
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
         values, weights = self.load_v(key), weights.astype(shape.wide)
-        if blocks.queries <= _FEW_QUERIES:
-            return higher, total, pl.dot(weights.T, values, acc.T).T
+        if blocks.queries <= _FEW_QUERIES:  # a thin product would round `acc` after every few keys
+            return higher, total, acc + pl.dot(weights.T, values).T
         return higher, total, pl.dot(values.T, weights, acc)
 
     def is_idle(self, key: Any, top: pl.Vector) -> Any:
