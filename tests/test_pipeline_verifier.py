@@ -242,6 +242,78 @@ def test_a_race_in_the_last_trip_of_a_long_loop():
         fresh(kernel).compile(data(1))
 
 
+FAR = 20
+DISTANT_RACES = {  # the slots written and read in trip i, and whether a wait comes between
+    "behind": lambda i, n: (i, i - FAR, False),
+    "ahead": lambda i, n: (i + FAR, i, False),
+    "catching up": lambda i, n: (2 * i + FAR, 3 * i, False),
+    "head on": lambda i, n: (FAR - i, i - 1, False),
+    "in one trip": lambda i, n: (i % 2, i % 2, i != FAR),
+    "from one trip on": lambda i, n: (i % 2, i % 2, i < FAR),
+    "in long loops": lambda i, n: (i % 2, i % 2, n < FAR),
+    "by a quotient": lambda i, n: (i + 1, i // FAR, False),
+}
+
+
+@pytest.mark.parametrize("trips", [None, 50])
+@pytest.mark.parametrize("name", DISTANT_RACES)
+def test_a_race_that_takes_many_trips_to_happen(name, trips):
+    def kernel(a, c, *, mended=False):
+        ring = pl.alloc((64 * TILE,), "float32")
+        pl.store(ring, (0,), pl.constant(ring.shape, "float32", 0))
+        n = trips or a.shape[0] // TILE
+
+        @pl.for_loop(n)
+        def loop(i):
+            written, read, waits = DISTANT_RACES[name](i, n)
+            with pl.async_scope(0):
+                pl.store(ring, (written * TILE,), pl.load(a, (0,), (TILE,)))
+            pl.async_commit(0)
+            pl.cond(mended or waits, lambda: pl.async_wait(0))
+            pl.store(c, (i * TILE,), pl.load(ring, (read * TILE,), (TILE,)))
+
+        pl.async_wait(0)
+
+    with pytest.raises(plait.RaceError, match="is read while"):
+        fresh(kernel).on("eager")(data(50))
+    with pytest.raises(plait.RaceError, match="is read while"):
+        fresh(kernel).compile(data(50))
+    fresh(kernel).on("sim").compile(data(50), mended=True)
+
+
+def test_a_synchronous_loop_that_gets_to_a_far_slot():
+    def kernel(a, c):
+        ring = pl.alloc((64, TILE), "float32")
+        with pl.async_scope(0):
+            pl.store(ring, (40, 0), pl.load(a, (0,), (TILE,)))
+
+        @pl.for_loop(a.shape[0] // TILE)
+        def loop(i):
+            pl.store(ring, (i, 0), pl.load(a, (i,), (TILE,)))
+
+        pl.async_wait(pl.async_commit(0))
+
+    with pytest.raises(plait.RaceError, match=r"ring\[40, 0\] is written"):
+        fresh(kernel).compile(data(1))
+
+
+def test_an_operation_stays_in_flight_through_a_long_loop_that_only_commits():
+    def kernel(a, c, *, in_flight):
+        @pl.for_loop(1000)
+        def loop(i):
+            with pl.async_scope(0):
+                pl.store(c, (i,), pl.load(a, (i,), ()))
+            pl.async_commit(0)
+
+        pl.async_wait(0, in_flight)
+        pl.store(c, (1,), 0.0)
+        pl.async_wait(0)
+
+    fresh(kernel).on("sim").compile(data(1), in_flight=998)
+    with pytest.raises(plait.RaceError, match="in_flight=998"):
+        fresh(kernel).compile(data(1), in_flight=999)
+
+
 def test_a_message_names_the_length_that_races():
     def kernel(a, c):
         with pl.async_scope(0):

@@ -53,13 +53,13 @@ def can_coincide(paths: tuple[Path, ...], by_hand: bool) -> bool:
     return possible and all(guess.free for guess, _ in every - frozenset.intersection(*paths))
 
 
-def committed(flights: list[Flight], queue: int) -> list[Flight]:
+def committed(flights: list[Flight], queue: int, times: int = 1) -> list[Flight]:
     return [
         Flight(
             flight.operation,
             flight.path,
-            flight.age + (flight.operation.queue == queue),
-            tuple([(engine, age + (engine == queue)) for engine, age in flight.seen]),
+            flight.age + times * (flight.operation.queue == queue),
+            tuple([(engine, age + times * (engine == queue)) for engine, age in flight.seen]),
         )
         for flight in flights
     ]

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from plait.base.sizes import Size, Symbol, applications, symbols
+from plait.base.sizes import Size, Symbol, symbols
 from plait.loops.expr import Buffer, Expr, Holds, Index, Load, Var, subexpressions
 from plait.loops.ir import (
-    Allocate,
     Bind,
     Block,
     Commit,
@@ -30,10 +29,9 @@ from plait.loops.ir import (
     written,
 )
 from plait.pipeline.verifier.footprints import Access, accesses, own_accesses
+from plait.pipeline.verifier.horizon import horizon
 
 Name: TypeAlias = Buffer | Symbol | Var
-
-_FEWEST_TRIPS, _MOST_TRIPS = 6, 256
 
 
 def sizes_in(*roots: Expr) -> list[Size]:
@@ -125,8 +123,7 @@ class Outline:
         """The symbols on which it depends what runs."""
         self.placing = symbols(*[access.index for each in self.accesses.values() for access in each])
         """Those on which it depends what is touched, edges aside."""
-        self.horizon = self._horizon(statements)
-        """So many trips of a loop go through every slot, and come back to it."""
+        self.horizon = horizon(self, statements)
 
     def _survey(self, block: Block, sources: dict[int, set[Name]]) -> None:
         for statement in block:
@@ -148,28 +145,16 @@ class Outline:
     def _keep(self, statement: Statement, found: Iterator[Access]) -> None:
         self.accesses[id(statement)] = [access for access in found if access.buffer in self.watched]
 
-    def control(self) -> list[Size]:
-        """The sizes that decide which asynchronous statements run, and the scalars that these may use."""
-        found: list[Size] = []
-        for statement in self.followed:
-            if id(statement) in self.asynchronous or (is_scalar(statement) and self.clobbers[id(statement)]):
-                found += sizes_in(*expressions(statement))
-                found += [statement.stop] if isinstance(statement, For) else []
-        return found
+    def deciding(self) -> list[Statement]:
+        """What decides which asynchronous statements run, and the scalars that these may use."""
+        return [
+            s for s in self.followed if id(s) in self.asynchronous or (is_scalar(s) and self.clobbers[id(s)])
+        ]
 
-    def _horizon(self, statements: list[Statement]) -> int:
-        indices = [access.index for each in self.accesses.values() for access in each]
-        counters = {loop.var for loop in self.loops}
-        moduli = {
-            part.right
-            for size in (*indices, *self.control())
-            for part in applications(size)
-            if part.op == "%" and isinstance(part.right, int) and symbols(part.left) & counters
-        }
-        # A slot that is computed as a scalar shows no modulus, but it cannot have more values than the ring.
-        if any(isinstance(s, Bind) for s in self.followed):
-            rings = [b for s in statements if isinstance(s, Allocate) for b in s.buffers if b in self.watched]
-            slots = [b.layout[0][0] for b in rings if b.layout and len(b.layout[0]) > 1]
-            moduli |= {min(n, 16) for n in slots if isinstance(n, int)}
-        lag = max([s.in_flight for s in statements if isinstance(s, Wait)], default=0)
-        return min(max(math.lcm(*moduli) + max([lag, *moduli]) + 1, _FEWEST_TRIPS), _MOST_TRIPS)
+    def control(self) -> list[Size]:
+        """The sizes in those statements."""
+        found: list[Size] = []
+        for statement in self.deciding():
+            found += sizes_in(*expressions(statement))
+            found += [statement.stop] if isinstance(statement, For) else []
+        return found

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 
 from plait.base.source import Line
@@ -176,7 +179,7 @@ class Run:
             else:
                 ahead = trips - horizon if trip >= horizon and not skipped else trip
             if ahead > trip:
-                self.skip(loop)
+                self.skip(loop, ahead - trip)
                 trip, skipped = ahead, True
         names.pop(loop.var.key, None)
 
@@ -203,11 +206,24 @@ class Run:
         self.path, self.flights = path, flights
         self.skip(loop)
 
-    def skip(self, loop: For | While) -> None:
-        """Some trips of the loop go by unseen."""
-        queues = {s.queue for s in walk(loop.body) if isinstance(s, Commit | Wait)}
+    def skip(self, loop: For | While, trips: int | None = None) -> None:
+        """Some trips of the loop go by unseen. Flights outlast them only where their ages can be told."""
+        unsure = Counter((type(s), s.queue) for s in walk(loop.body) if isinstance(s, Commit | Wait))
+        for queue in _commits(loop.body) if trips else ():
+            self.flights = committed(self.flights, queue, trips or 0)
+            unsure[Commit, queue] -= 1
+        queues = {queue for _, queue in +unsure}
         self.flights = [flight for flight in self.flights if queues.isdisjoint(dict(flight.ages))]
         self.scalars.forget(self.outline.clobbers[id(loop)], computed=False)
+
+
+def _commits(block: Block) -> Iterator[int]:
+    """The queues of those that run whenever the block does."""
+    for statement in block:
+        if isinstance(statement, Commit):
+            yield statement.queue
+        elif isinstance(statement, Allocate):
+            yield from _commits(statement.body)
 
 
 def _name(footprint: Footprint, element: int) -> str:

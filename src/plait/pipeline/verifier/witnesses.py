@@ -13,6 +13,7 @@ from plait.pipeline.verifier.outline import Outline, is_scalar
 
 _SHORT = 12  # loops are tried at every length below this
 _ANY_EXTENT = 67
+_LONG_EXTENT = 4099  # so that a synchronous loop gets to what was issued by hand, anywhere in a ring
 _DATA = Symbol("<data>")
 
 
@@ -30,7 +31,8 @@ def witnesses(kernel: Kernel, outline: Outline) -> Iterator[Witness]:
     if any(isinstance(name, Buffer) for name in outline.counting & outline.from_data):
         deciding.append(_DATA)
     steps = {size: _steps(size, control, outline) for size in deciding}
-    usual = dict.fromkeys((*kernel.sizes, _DATA), _ANY_EXTENT) | {s: horizon * steps[s][-1] for s in deciding}
+    usual = dict.fromkeys((*kernel.sizes, _DATA), _LONG_EXTENT if outline.by_hand else _ANY_EXTENT)
+    usual |= {s: horizon * steps[s][-1] for s in deciding}
     # Strides so far apart, and so unlike, that no two elements of an array can coincide.
     usual |= {s: 3 ** (k % 4 + 20) + 1009**2 * (k + 1) ** 3 for k, s in enumerate(_strides(kernel))}
     lengths = [*range(min(horizon, _SHORT)), horizon + 1]
