@@ -459,6 +459,47 @@ def test_loops_with_stages_nest(target):  # noqa: F811
     assert (waits(timeline, 0), waits(timeline, 1)) == ([2] * 25, [1] * 5)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_loop_with_stages_leaves_the_queue_of_the_work_around_it_alone(by_hand, target):  # noqa: F811
+    @plait.kernel("(n)->(n)")
+    def kernel(a, c):
+        ring = pl.alloc((2, TILE), "float32")
+
+        def fetch(i):
+            with pl.async_scope(0):
+                pl.store(ring, (i % 2, 0), tile(a, i))
+            pl.async_commit(0)
+
+        def finish(i, x):
+            @pl.for_loop(3, init_args=[x], stages=3)
+            def inner(j, total):
+                return total + tile(a, j)
+
+            put(c, i, inner[0])
+
+        if by_hand:
+            fetch(0)
+
+        @pl.for_loop(tiles(a), async_stages=[] if by_hand else [0])
+        def outer(i):
+            if by_hand:
+                fetch(i + 1)
+                pl.async_wait(0, 1)
+                return finish(i, pl.load(ring, (i % 2, 0), (TILE,)))
+            with pl.stage(0):
+                x = tile(a, i)
+            with pl.stage(1):
+                finish(i, x)
+
+        if by_hand:
+            pl.async_wait(0)
+
+    a = whole(4)
+    assert_same(kernel(a), a + np.tile(a.reshape(4, TILE)[:3].sum(0), 4))
+    timeline = plait.simulate(kernel, a)
+    assert (waits(timeline, 0), waits(timeline, 1)) == ([1] * (3 + by_hand) + [0], [2] * 12)
+
+
 # Refusals
 
 

@@ -18,9 +18,8 @@ from plait.lang.tracer import TRIP_LIMIT, KernelTracer, KindError, active
 from plait.lang.values import cdiv, constant_int
 from plait.lang.vector import Vector, as_vector, is_weak, node_of, size_of, type_name, wrap
 from plait.loops.ir import Pipeline
+from plait.pipeline.units import MOST_STAGES
 from plait.tiles.ir import Values
-
-_MOST_STAGES = 64
 
 
 def _zero_step(tracer: KernelTracer) -> ShapeError:
@@ -117,8 +116,8 @@ def _pipeline(tracer: KernelTracer, stages: Any, async_stages: Any) -> Pipeline:
     versions = constant_int(tracer, stages, "`stages`")
     given = async_stages if isinstance(async_stages, Iterable) else (async_stages,)
     queues = tuple(constant_int(tracer, stage, "each of `async_stages`") for stage in given)
-    if not 1 <= versions <= _MOST_STAGES:
-        remedy = f"Give a number from 1, for the plain loop, to {_MOST_STAGES}."
+    if not 1 <= versions <= MOST_STAGES:
+        remedy = f"Give a number from 1, for the plain loop, to {MOST_STAGES}."
         raise ScheduleError(f"a loop cannot have {versions} stages", tracer.line, remedy)
     if any(queue < 0 for queue in queues) or len(set(queues)) < len(queues):
         remedy = "List each stage once, by the number that pl.stage gives it."

@@ -44,7 +44,8 @@ _MOST_PEELED = 8  # ticks of a prologue or an epilogue that are written out
 
 def transform_pipelines(kernel: Kernel) -> Kernel:
     in_flight = {buffer for buffer in issued_buffers(kernel.body) if buffer.memory not in ("input", "local")}
-    return replace(kernel, body=_Transform(in_flight).block(kernel.body, False))
+    queues = {s.queue for s in walk(kernel.body) if isinstance(s, Issue)}
+    return replace(kernel, body=_Transform(in_flight, queues).block(kernel.body, False))
 
 
 def inline_iterations(kernel: Kernel) -> Kernel:
@@ -71,13 +72,14 @@ def _binds(statement: Statement) -> bool:
 
 
 class _Transform:
-    """`by_hand` are the buffers that hand-written asynchronous operations touch.
+    """`by_hand` are the buffers that hand-written asynchronous operations touch, and `busy` the queues
+    of those operations and of the stages around the present loop.
 
     What is `issued` already runs on an engine, where a pipeline cannot have queues of its own.
     """
 
-    def __init__(self, by_hand: Set[Buffer]) -> None:
-        self.by_hand = by_hand
+    def __init__(self, by_hand: Set[Buffer], busy: Set[int]) -> None:
+        self.by_hand, self.busy = by_hand, busy
 
     def block(self, block: Block, issued: bool) -> Block:
         return tuple(new for old in block for new in self.statement(old, issued))
@@ -92,19 +94,21 @@ class _Transform:
 
     def loop(self, loop: For, issued: bool, *, in_parts: bool) -> Parts:
         assert loop.pipeline is not None
+        inside = _Transform(self.by_hand, {*self.busy, *loop.pipeline.async_stages})
         body = Body(
             loop,
             self.by_hand,
-            lambda block, inner: self.block(block, issued or inner),
-            lambda inner_loop, inner: self.loop(inner_loop, issued or inner, in_parts=True),
+            lambda block, inner: inside.block(block, issued or inner),
+            lambda inner_loop, inner: inside.loop(inner_loop, issued or inner, in_parts=True),
         )
         first_queue = 0
         if not body.staged:
             if not body.last_stage or not stage_loads(body, loop.var):
                 plain = allocate(body.locals, tuple(s for unit in body.units for s in unit.body))
                 return Parts((), (), live(replace(loop, body=plain, pipeline=None)), ())
-            # Waits inside the body would also wait for these loads, if they shared their queue.
+            # On a shared queue, these loads and other work would wait for each other.
             taken = {s.queue for unit in body.units for s in walk(unit.body) if isinstance(s, Commit)}
+            taken |= self.busy
             body.queues, first_queue = (0,), next(queue for queue in count() if queue not in taken)
         if issued:
             body.queues = ()
