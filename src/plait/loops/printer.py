@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import count
 
 from plait.base.dtypes import SHORT_NAMES
+from plait.base.sizes import terms
 from plait.loops.expr import (
     Buffer,
     Call,
@@ -177,8 +178,14 @@ def _format(expr: Expr, args: list[str]) -> str:
             return f"{SHORT_NAMES[expr.dtype]}({args[0]})"
         case Prim(name="bitcast"):
             return f"bitcast({args[0]}, {SHORT_NAMES[expr.dtype]})"
+        case Prim(name=name) if name in _INFIX:
+            a, b = (
+                f"({text})" if isinstance(arg, Index) and len(terms(arg.base)) > 1 else text
+                for arg, text in zip(expr.args, args, strict=True)
+            )
+            return f"({a} {_INFIX[name]} {b})"
         case Prim(name=name):
-            return f"({args[0]} {_INFIX[name]} {args[1]})" if name in _INFIX else f"{name}({', '.join(args)})"
+            return f"{name}({', '.join(args)})"
         case Call(function=function):
             return f"{function.name}({', '.join(args)})"
         case Lookup(table=table):
