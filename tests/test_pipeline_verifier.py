@@ -248,6 +248,7 @@ DISTANT_RACES = {  # the slots written and read in trip i, and whether a wait co
     "ahead": lambda i, n: (i + FAR, i, False),
     "catching up": lambda i, n: (2 * i + FAR, 3 * i, False),
     "head on": lambda i, n: (FAR - i, i - 1, False),
+    "head on from afar": lambda i, n: (60 - i, i - 15, False),
     "in one trip": lambda i, n: (i % 2, i % 2, i != FAR),
     "from one trip on": lambda i, n: (i % 2, i % 2, i < FAR),
     "in long loops": lambda i, n: (i % 2, i % 2, n < FAR),

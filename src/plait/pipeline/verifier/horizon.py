@@ -37,13 +37,13 @@ def horizon(outline: Outline, statements: Sequence[Statement]) -> int:
         moduli |= {min(n, 16) for n in slots if isinstance(n, int)}
     lags = [s.in_flight for s in statements if isinstance(s, Wait)]
     if outline.by_hand:
-        far = (*divisors["//"], *_distances(outline), *_thresholds(outline))
-        lags += [trips for trips in far if trips <= _FURTHEST]
+        lags += [trips for trips in (*divisors["//"], *_thresholds(outline)) if trips <= _FURTHEST]
+        lags += [min(trips, _FURTHEST) for trips in _distances(outline)]
     return min(max(math.lcm(*moduli) + max([0, *lags, *moduli]) + 1, _FEWEST_TRIPS), _MOST_TRIPS)
 
 
 def _distances(outline: Outline) -> Iterator[int]:
-    """The trips that an address takes to get to where another of the same buffer starts."""
+    """The trips that an address takes to cross all the places where those of its buffer start."""
     indices: dict[Buffer, set[Size]] = defaultdict(set)
     for access in (access for each in outline.accesses.values() for access in each):
         indices[access.buffer].add(access.index)
