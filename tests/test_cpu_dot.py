@@ -56,8 +56,8 @@ def matrix(rng, rows, columns, dtype):
 def test_random_tiles_of_random_matrices(seed, vector_bytes, monkeypatch):
     monkeypatch.setenv("PLAIT_VECTOR_BYTES", vector_bytes)
     rng = random.Random(f"{seed} {vector_bytes}")
-    m, n = (rng.choice([1, 2, 3, 7, 16, 33, 64, 130]) for _ in range(2))
-    bm, bn = (rng.choice([1, 2, 3, 5, 8, 12, 13, 16, 64, 70, 200]) for _ in range(2))
+    m, n = (rng.choice([1, 2, 3, 7, 16, 33, 64, 130, 310]) for _ in range(2))
+    bm, bn = (rng.choice([1, 2, 3, 5, 8, 12, 13, 16, 30, 64, 70, 300]) for _ in range(2))
     k, shift, looped = rng.choice([0, 1, 5, 32, 100, 600, 2100]), rng.choice([0, 0, 3]), rng.random() < 0.5
     bk = rng.choice([1, 7, 16, 64, 300, 1100]) if looped else k + shift + rng.choice([1, 8, 40])
     dtype = np.dtype(rng.choice(["float32", "float32", "float64", "float16", bfloat16, "int32"]))
@@ -97,3 +97,11 @@ def test_the_microkernel_keeps_its_sums_in_registers(dtype):
     loop = re.split(r"\n\s+(?:j\w+|b\.\w+)\s", hottest)[0]
     assert len(re.findall("vfmadd|fmla|mulp", loop)) >= 48
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|str\s+q", loop)
+
+
+@pytest.mark.parametrize("rows", [4, 6, 12, 24, 48])
+def test_low_and_wide_tiles(rows):
+    rng = np.random.default_rng(rows)
+    a, b = (guarded(rng.integers(-4, 5, shape).astype("float32")) for shape in ((rows + 1, 150), (150, 530)))
+    found = tiled("float32", looped=False)(a, b, bm=rows, bn=512, bk=160, shift=0)
+    np.testing.assert_array_equal(found, a @ b)

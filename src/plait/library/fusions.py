@@ -162,8 +162,8 @@ class Gemm(_Kernel):
         self.symmetric = product.op == Contract(symmetric=True)
         *batch, m, n = product.shape
         plain = isinstance(a.op, Input) and isinstance(b.op, Input)
-        by_rows = isinstance(a.op, Input) and a.op.strides[-1] == 1
-        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, by_rows)
+        by_rows = [isinstance(x.op, Input) and x.op.strides[axis] == 1 for x, axis in ((a, -1), (b, -2))]
+        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, *by_rows)
 
     def blocking(self, target: Target) -> gemm.Blocks:
         blocks = gemm.blocking(self.shape, target)

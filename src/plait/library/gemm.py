@@ -13,7 +13,7 @@ import plait.lang as pl
 from plait.auto.anchors import guess
 from plait.base.dtypes import F32, HALVES, DType
 from plait.base.sizes import Shape, Size, cdiv, product
-from plait.cpu.products.common import THIN
+from plait.cpu.products.common import LOW, THIN
 from plait.cpu.target import Target
 from plait.lang.vector import size_vector
 from plait.library.batches import Index, Tile, unravel
@@ -39,6 +39,7 @@ class GemmShape:
     dtype: DType  # of the factors
     plain: bool
     a_by_rows: bool  # whether the rows of `a` are contiguous
+    b_by_rows: bool
 
 
 class Blocks(NamedTuple):
@@ -51,7 +52,8 @@ class Blocks(NamedTuple):
 def blocking(shape: GemmShape, target: Target) -> Blocks:
     """Few different answers, since each is a kernel. A block that is larger than the matrix costs little.
 
-    Blocks are tall, since each packs its columns of `b`, and wide only if that is true of `a` too.
+    Blocks are tall, since each packs its columns of `b`, and wide only if that is true of `a` too, or if
+    they are so low that their time goes into streaming the rows of `b`.
     """
     batch, m, n, k = (guess(size) for size in (product(shape.batch), shape.m, shape.n, shape.k))
     lanes = target.vector_bytes // max(shape.dtype.itemsize, 4)
@@ -59,12 +61,13 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
     tallest = 1024 if in_place else 96 if n <= 64 and not shape.plain else 512
     heights = [height for height in _HEIGHTS if height <= tallest]
     rows = min(heights, key=lambda height: -(-m // height) * (height + _PACKING_ROWS * (m > THIN) + 1))
-    widest = 1024 if rows <= THIN else 64 if in_place else 256
+    streams = rows <= THIN or (rows <= LOW and shape.plain and shape.b_by_rows and n * k >= 1 << 20)
+    widest = 1024 if streams else 64 if in_place else 256
     columns = next(
         (width for width in (lanes // 2, lanes, 2 * lanes, 32, 64, 128, 256) if n <= width), widest
     )
     columns = min(columns, widest)
-    enough = _ENOUGH_PROGRAMS // (4 if rows <= THIN else 1 if in_place else 2)
+    enough = _ENOUGH_PROGRAMS // (4 if streams else 1 if in_place else 2)
     while batch * -(-m // rows) * -(-n // columns) < enough and rows * columns * k >= 2 * _SMALLEST_PROGRAM:
         if columns > 64 and (columns >= rows or rows < 128):
             columns //= 2

@@ -14,6 +14,7 @@ from plait.loops.nests import redirect, repeat, when
 from plait.loops.substitute import fold, live
 
 THIN = 12  # rows of `a`. Up to here, packing `b` costs more than it saves
+LOW = 48  # and up to here, it takes a good part of the time
 LINE = 64
 _NEAR_BYTES = 512
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from plait.base.sizes import Size, cdiv, minimum
-from plait.cpu.products.common import LINE, THIN, Product, Sums, blocks, evenly, rounded, row_starts
+from plait.cpu.products.common import LINE, LOW, THIN, Product, Sums, blocks, evenly, rounded, row_starts
 from plait.cpu.target import Target
 from plait.loops.expr import Buffer, holds, index, load
 from plait.loops.ir import Array, Block, Dot, Prefetch, Store, Window, allocate
@@ -43,12 +43,16 @@ class OuterProduct(Product):
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
         self.by_columns = a.strides[0] == 1 and a.strides[1] != 1 and self.m > 1
         small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
-        self.streams = b.strides[1] == 1 and self.m <= THIN and not small
+        wide = b.strides[1] == 1 and self.m <= LOW and self.n >= 256 and not small
+        # Rows of the result compete with those of `b` for the ways of a cache set.
+        self.streams = b.strides[1] == 1 and self.m <= THIN and not small and not (wide and self.height > 4)
         self.packs = b.strides[1] != 1 or not (self.streams or small)
 
         # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.
         copies_a = a.strides[1] != 1 or a.array.buffer.dtype != self.dtype
         most = 256 if copies_a else 1024 if self.m <= 128 else 512
+        if wide:  # reading `b` is most of the work, and goes fastest along whole rows
+            most = 32 if self.m <= LOW // 2 else 64
         if not self.packs:
             self.deep = min(self.k, _STRIP if self.streams else most)
         else:
