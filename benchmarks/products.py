@@ -2,8 +2,9 @@
 """Measure float32 products of 1024 x 1024 matrices against the machine's peak rate of multiply-adds.
 
 The peak is that of a kernel that does nothing else, on the same threads. The contenders take turns in
-shuffled rounds in one process, each after the threads of the last have gone to sleep. A time is the median
-of the rounds' medians, and a share the median of the ratios within each round.
+shuffled rounds in one process, each after the threads of the last have gone to sleep. A round's time is its
+median call. Whatever else shares the caches slows the products but not the peak, so both the best round and
+the median one are given.
 """
 
 from __future__ import annotations
@@ -52,12 +53,12 @@ def main():
         for name in random.sample(list(calls), len(calls)):
             settle()
             times[name].append(median_time(calls[name]))
-    print(f"{'':32}{'ms':>8}{'GFLOP/s':>10}{'of the peak':>13}")
+    times["peak"] = [seconds * 2 * SIZE**3 / done for seconds in times["peak"]]
+    print(f"{'':32}{'best round, ms':>16}{'of the peak':>13}{'median round':>16}{'of the peak':>13}")
     for name, each in times.items():
-        share = statistics.median(peak / own for peak, own in zip(times["peak"], each, strict=True))
-        seconds = statistics.median(each)
-        rate = (done if name == "peak" else 2 * SIZE**3) / seconds
-        print(f"{name:32}{seconds * 1e3:8.2f}{rate / 1e9:10.1f}{share:13.1%}")
+        typical = statistics.median(peak / own for peak, own in zip(times["peak"], each, strict=True))
+        best = f"{min(each) * 1e3:16.2f}{min(times['peak']) / min(each):13.1%}"
+        print(f"{name:32}{best}{statistics.median(each) * 1e3:16.2f}{typical:13.1%}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ class OuterProduct(Product):
         a, b, itemsize = dot.a, dot.b, self.dtype.itemsize
         vectors = min(max(target.registers // 8, 8 // self.m), -(-self.n // self.lanes))
         self.width = vectors * self.lanes
-        self.height = evenly(self.m, max(min((target.registers - 2) // vectors - 1, 8), 1))
+        spare = 2 if target.is_x86 else 8  # for NEON, LLVM loads the numbers of all rows before it uses one
+        self.height = evenly(self.m, max(min((target.registers - spare) // vectors - 1, 8), 1))
         # Where the tile has few groups, a short last one is worth a microkernel of its own.
         self.last = (self.m % self.height if THIN < self.m <= 128 else 0) or self.height
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
