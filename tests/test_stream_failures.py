@@ -6,6 +6,7 @@ import asyncio
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -129,6 +130,16 @@ def test_a_timeout_loses_nothing(stream):
                     wait(timeout)
         assert stream._worker._waiting == {}
     assert zero.result(float("inf")).item() == 0
+
+
+def test_a_timeout_that_runs_out_as_the_wait_begins(stream):
+    def time_out(y):
+        for timeout in np.tile(np.geomspace(1e-6, 1e-4, 500), 80).tolist():
+            with pytest.raises(TimeoutError):
+                y.result(timeout)
+
+    with ThreadPoolExecutor(1) as pool, held(stream) as zero:
+        pool.submit(time_out, zero).result(PATIENCE / 2)
 
 
 @pytest.mark.parametrize("wait", ["result", "synchronize", "close", "room"])

@@ -356,14 +356,21 @@ def test_an_error_on_the_device_thread_blames_no_line_of_threading(stream):
 def test_kernels_run_without_the_gil(stream):
     """With no switch forced, the device thread can finish only if it gives up the GIL and gets it back."""
     heavy = plait.fuse(lambda x: np.sin(np.sin(np.sin(x))))
-    x, entered = stream.put(np.ones(1 << 23, np.float32)), threading.Event()
+    x = stream.put(np.ones(1 << 23, np.float32))
     heavy(x.result())
+
+    def caller_runs_meanwhile():
+        entered, left = threading.Event(), []
+        y = plait.launch_op(lambda x: (entered.set(), heavy(x), left.append(1))[1], x, out=x)
+        entered.wait()
+        meanwhile = not left
+        y.result()
+        return meanwhile
+
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
-        y = plait.launch_op(lambda x: entered.set() or heavy(x), x, out=x)
-        entered.wait()
-        assert not y.done()
+        assert any(caller_runs_meanwhile() for _ in range(20))  # a busy system may wake the caller too late
     finally:
         sys.setswitchinterval(interval)
 

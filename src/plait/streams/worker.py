@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from plait.base import events
@@ -138,11 +138,17 @@ class Worker:
         if self.finished >= ticket:
             return True
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        bell: SimpleQueue[None] = SimpleQueue()
-        with events.span("wait", what), self.calling(ticket, lambda: bell.put(None)):
+        # A lock, since `SimpleQueue.get` blocks for good if its timeout runs out just as it begins.
+        bell = threading.Lock()
+        bell.acquire()
+
+        def ring() -> None:
+            with contextlib.suppress(RuntimeError):  # both threads may ring
+                bell.release()
+
+        with events.span("wait", what), self.calling(ticket, ring):
             while self.finished < ticket and not unless() and (left := deadline - time.monotonic()) > 0:
-                with contextlib.suppress(Empty):
-                    bell.get(timeout=min(left, _SLICE_SECONDS))
+                bell.acquire(timeout=min(left, _SLICE_SECONDS))
         return self.finished >= ticket
 
     def _serve(self) -> None:
