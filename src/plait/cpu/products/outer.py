@@ -44,9 +44,10 @@ class OuterProduct(Product):
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
         self.by_columns = a.strides[0] == 1 and a.strides[1] != 1 and self.m > 1
         small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
-        wide = b.strides[1] == 1 and self.m <= LOW and self.n >= 256 and not small
+        far_rows = b.strides[1] == 1 and not small
+        wide = far_rows and self.m <= LOW and self.n >= 256
         # Rows of the result compete with those of `b` for the ways of a cache set.
-        self.streams = b.strides[1] == 1 and self.m <= THIN and not small and not (wide and self.height > 4)
+        self.streams = far_rows and self.m <= THIN and not (wide and self.height > 4)
         self.packs = b.strides[1] != 1 or not (self.streams or small)
 
         # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.

@@ -206,11 +206,11 @@ class Run:
         self.path, self.flights = path, flights
         self.skip(loop)
 
-    def skip(self, loop: For | While, trips: int | None = None) -> None:
-        """Some trips of the loop go by unseen. Flights outlast them only where their ages can be told."""
+    def skip(self, loop: For | While, trips: int = 0) -> None:
+        """Trips go by unseen: 0 if their number is unknown. Flights outlast them if their ages are known."""
         unsure = Counter((type(s), s.queue) for s in walk(loop.body) if isinstance(s, Commit | Wait))
         for queue in _commits(loop.body) if trips else ():
-            self.flights = committed(self.flights, queue, trips or 0)
+            self.flights = committed(self.flights, queue, trips)
             unsure[Commit, queue] -= 1
         queues = {queue for _, queue in +unsure}
         self.flights = [flight for flight in self.flights if queues.isdisjoint(dict(flight.ages))]
