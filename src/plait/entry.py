@@ -24,9 +24,9 @@ from plait.capture.guards import MISSING, Guards
 from plait.capture.mirror import History, Mirror, line_outside_libraries
 from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
-from plait.cpu.target import named_target
 from plait.runtime.launch import runner
 from plait.runtime.observe import name_kernels
+from plait.runtime.targets import named_target
 from plait.streams.dispatch import first_promise, has_tensors
 from plait.streams.host import leaves_of
 from plait.streams.promise import TensorAsync
@@ -201,9 +201,7 @@ def _outside_the_mirror(error: Exception) -> Exception:
 
 def _compile(trace: Trace, target: str, name: str, alone: bool = False) -> Compiled:
     with events.span("compile", name):
-        compiled = compile_graph(
-            trace.graph, named_target("cpu" if target == "eager" else target), alone=alone
-        )
+        compiled = compile_graph(trace.graph, named_target(target), alone=alone)
     name_kernels(compiled.plan, name)
     return compiled
 

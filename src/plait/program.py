@@ -14,6 +14,7 @@ from plait.capture.guards import MISSING
 from plait.capture.mirror import Inlined
 from plait.capture.spec import Spec
 from plait.compiler import Compiled, Kernel
+from plait.runtime.targets import TARGETS, listed
 from plait.schedule.schedule import Stage
 from plait.streams.host import DEEPEST
 from plait.streams.overloaded import Overloaded
@@ -21,13 +22,11 @@ from plait.streams.promise import TensorAsync
 
 R_co = TypeVar("R_co", covariant=True)
 
-_TARGETS = ("cpu", "sim", "eager")
-
 
 def checked_target(target: object, origin: str = "") -> str:
-    if target not in _TARGETS:
+    if target not in TARGETS:
         raise PlaitError(
-            f"there is no target {target!r}{origin}", remedy='The targets are "cpu", "sim" and "eager".'
+            f"there is no target {target!r}{origin}", remedy=f"The targets are {listed(TARGETS)}."
         )
     return str(target)
 

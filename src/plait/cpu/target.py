@@ -56,11 +56,6 @@ def host_target() -> Target:
     return _host(int(forced) if forced else None)
 
 
-def named_target(name: str) -> Target:
-    """The machine of the target "cpu" or "sim"."""
-    return replace(host_target(), simulated=True) if name == "sim" else host_target()
-
-
 @cache
 def _host(vector_bytes: int | None) -> Target:
     triple, cpu, found = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()

@@ -15,13 +15,13 @@ from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
 from plait.compiler import Compiled, compile_schedule
-from plait.cpu.target import Target
 from plait.graph.ir import Graph, Node
 from plait.hand.fusion import Definition
 from plait.program import Program, check_arrays
 from plait.runtime.interpreted import is_interpreted
 from plait.runtime.launch import runner
 from plait.runtime.observe import name_kernels
+from plait.runtime.targets import Machine
 from plait.schedule.schedule import Scheduler, Stage, Step
 from plait.schedule.sorting import sort_stages
 from plait.streams.dispatch import first_promise, has_tensors, on_tensors
@@ -40,7 +40,7 @@ def _not_traceable(*args: Any) -> NoReturn:
     raise refuse("a scheduled program cannot be called in a fused function")
 
 
-def _compile(fusion: Graph, steps: tuple[Step, ...], target: Target, strides: Any) -> Compiled:
+def _compile(fusion: Graph, steps: tuple[Step, ...], target: Machine, strides: Any) -> Compiled:
     with events.span("compile", "program"):
         compiled = compile_schedule(fusion, steps, target, dict(strides))
     name_kernels(compiled.plan, "program")
@@ -50,7 +50,7 @@ def _compile(fusion: Graph, steps: tuple[Step, ...], target: Target, strides: An
 class ScheduledProgram(Program[Any]):
     """It keeps the calls made so far, so the schedule may change afterwards."""
 
-    def __init__(self, definition: Definition, scheduler: Scheduler, target: Target) -> None:
+    def __init__(self, definition: Definition, scheduler: Scheduler, target: Machine) -> None:
         flow, steps = scheduler.flow, tuple(scheduler.steps)
         self._definition, self._scheduler, self._inlined = definition, scheduler, _not_traceable
         self._inputs = [flow.graph.inputs[definition.trace.feeds.index(s)] for s in definition.trace.sources]

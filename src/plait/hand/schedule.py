@@ -14,13 +14,13 @@ from plait.base.errors import PlaitError, ScheduleError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
-from plait.cpu.target import Target, named_target
 from plait.graph.ir import Graph, Input, Node
 from plait.graph.printer import op_name
 from plait.graph.rewrites import simplify, substitute_sizes
 from plait.hand.fusion import Fusion, definition_of, size_in
 from plait.hand.program import ScheduledProgram, bind_sizes
-from plait.program import Program
+from plait.program import Program, default_target
+from plait.runtime.targets import CUDA_TARGETS, Machine, listed, named_target
 from plait.schedule.printer import format_nests
 from plait.schedule.schedule import Scheduler, Stage
 from plait.trace import Traced
@@ -38,18 +38,19 @@ class Schedule:
         self._scheduler = Scheduler(definition.trace.graph)
         self._scheduler.size_of = partial(size_in, fusion)
         self._became: dict[Node, Node] = {}
+        self._target: str | None = None  # that `auto` chose for
         for node in definition.trace.graph.nodes:
             if node in definition.inner:
                 self._scheduler[node].recompute()
 
     @classmethod
-    def auto(cls, fusion: Fusion, *args: Any, target: str = "cpu") -> Schedule:
+    def auto(cls, fusion: Fusion, *args: Any, target: str | None = None) -> Schedule:
         """What `fuse` would choose for arguments like these arrays or Specs; by default, for any sizes.
 
         Like `fuse` it first merges equal operations, drops unused ones, and may use Welford for a variance.
         """
         schedule, machine = cls(fusion), _machine(target)
-        definition = schedule._definition
+        definition, schedule._target = schedule._definition, target
         for arg in args:
             if not (type(arg) is Spec or arrays.is_array(arg)):
                 raise TypeError(f"Schedule.auto takes arrays or Specs, not {type(arg).__name__}")
@@ -110,15 +111,17 @@ class Schedule:
         """Run independent reductions with equal loops in one nest. They become siblings."""
         self._scheduler.group_reductions(stages)
 
-    def compile(self, target: str = "cpu") -> Program[Any]:
+    def compile(self, target: str | None = None) -> Program[Any]:
         """A program that takes the inputs in order, and returns the output, or a tuple of several."""
-        return ScheduledProgram(self._definition, self._scheduler, _machine(target))
+        return ScheduledProgram(self._definition, self._scheduler, _machine(target or self._target))
 
 
-def _machine(target: str) -> Target:
-    if target not in ("cpu", "sim"):
+def _machine(target: str | None) -> Machine:
+    if target is None:
+        target = default if (default := default_target()) in CUDA_TARGETS else "cpu"
+    if target not in (names := ("cpu", "sim", *CUDA_TARGETS)):
         raise PlaitError(
-            f"there is no target {target!r} for schedules", remedy='The targets are "cpu" and "sim".'
+            f"there is no target {target!r} for schedules", remedy=f"The targets are {listed(names)}."
         )
     return named_target(target)
 

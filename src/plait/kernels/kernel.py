@@ -14,7 +14,6 @@ from plait.base.errors import TraceError
 from plait.base.source import namesake, user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
-from plait.cpu.target import named_target
 from plait.kernels import launches, operands, tuning
 from plait.kernels.fused import TracedCall
 from plait.kernels.launches import kind_of
@@ -25,6 +24,7 @@ from plait.kernels.variants import Variants, frozen
 from plait.lang.memory import NO_STORE_TO_INPUT
 from plait.lang.tracer import KindError
 from plait.program import Program, checked_target, default_target
+from plait.runtime.targets import named_target
 from plait.streams.dispatch import first_promise, has_tensors, on_tensors
 from plait.streams.overloaded import Overloaded
 from plait.trace import Tracer

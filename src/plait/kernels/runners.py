@@ -17,7 +17,7 @@ from plait.base.errors import PlaitError
 from plait.base.sizes import Size, evaluate, product
 from plait.capture import arrays, mirror
 from plait.capture.guards import Source
-from plait.cpu.target import Target, host_target
+from plait.cpu.target import host_target
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variant, generalised
 from plait.lang.eager import run_eagerly
@@ -26,6 +26,7 @@ from plait.lang.tracer import InspectionError, Path
 from plait.pipeline.transform import transform_pipelines
 from plait.runtime.launch import runner
 from plait.runtime.plan import Allocation, Launch, Plan, Runner
+from plait.runtime.targets import Machine
 from plait.tiles import ir
 from plait.tiles.lower import lower_tiles
 
@@ -44,7 +45,7 @@ def compiled_runner(
     passed: Sequence[bool],
     variant: Variant,
     sizes: tuple[Size, ...],
-    target: Target,
+    target: Machine,
 ) -> Runner:
     code, inputs, recording = variant.code(target), definition.inputs, variant.recording
     if 0 in binding.grid:

@@ -15,11 +15,11 @@ from plait.base.sizes import Size, Symbol, dense_strides, evaluate, symbols
 from plait.base.source import user_line
 from plait.capture.reachable import Reach
 from plait.compiler.tiles import TileCode, tile_code
-from plait.cpu.target import Target
 from plait.kernels.signature import PROGRAM_LIMIT, Binding, Definition
 from plait.lang.arguments import Argument
 from plait.lang.recording import Recorder, Recording, record_kernel, with_strides
 from plait.lang.tracer import SIZE_LIMIT
+from plait.runtime.targets import Machine
 
 _MOST_VARIANTS = 256
 
@@ -116,9 +116,9 @@ class Variant:
     name: str
     recording: Recording
     is_fresh: Callable[[], bool]
-    _codes: dict[Target, TileCode]
+    _codes: dict[Machine, TileCode]
 
-    def code(self, target: Target) -> TileCode:
+    def code(self, target: Machine) -> TileCode:
         if target not in self._codes:
             with events.span("compile", self.name):
                 self._codes[target] = tile_code(self.recording.kernel, target)

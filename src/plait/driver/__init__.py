@@ -1,0 +1,1 @@
+"""NVRTC and the CUDA driver. The CUDA packages are imported at their first use, never with Plait."""
