@@ -11,7 +11,7 @@ import pytest
 from handmade import python
 
 import plait
-from plait.runtime import disk
+from plait.base import disk
 
 KEY, OTHER = disk.key("one"), disk.key("other")
 
@@ -46,7 +46,7 @@ def test_keys_follow_the_compilers_source_but_not_its_place(tmp_path):
         script = f"""
             import sys
             sys.path.insert(0, {str(package.parent)!r})
-            from plait.runtime import disk
+            from plait.base import disk
             print(disk.key("one"))
         """
         return python(script)

@@ -1,1 +1,1 @@
-"""What every other package speaks of: errors, dtypes, source lines and symbolic sizes."""
+"""What every other package speaks of: errors, dtypes, source lines, symbolic sizes, the disk cache."""

@@ -9,21 +9,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
-from plait.auto.heuristics import auto_schedule
+from plait.base import disk
 from plait.base.errors import ScheduleError
 from plait.base.sizes import Shape, Size
-from plait.compiler.backend import fusion_loops, tile_loops
+from plait.compiler.backend import choose_schedule, fusion_loops, tile_loops
 from plait.compiler.generalise import Numbers, Pattern, abstract, abstract_steps, generalise
 from plait.cpu import codegen, jit
-from plait.cpu.target import Target
+from plait.cuda.codegen import emit
+from plait.cuda.ir import DeviceKernel
+from plait.cuda.module import Module
+from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Node, free_symbols
 from plait.graph.printer import format_graph
 from plait.library.fusions import is_product, library_kernel
 from plait.loops.ir import Kernel
-from plait.runtime import disk
-from plait.schedule.lower import lower
+from plait.runtime.device_code import DeviceCode
+from plait.runtime.targets import Machine
 from plait.schedule.schedule import Scheduler, Step
 from plait.sim.code import simulated_code
 
@@ -60,7 +63,7 @@ class Code:
     """A compiled kernel. One from a cache is scheduled and lowered only if somebody asks for its text."""
 
     fusion: Graph
-    target: Target
+    target: Machine
     loaded: jit.Loaded
     lower: Callable[[], Kernel]
 
@@ -104,7 +107,7 @@ def clear_memory() -> None:
             cache.entries.clear()
 
 
-def code_for(fusion: Graph, target: Target, history: History) -> tuple[Code, tuple[Size, ...]]:
+def code_for(fusion: Graph, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     """A kernel that computes `fusion`, and the values of its size parameters."""
     text = format_graph(fusion)
     with _lock:
@@ -112,7 +115,7 @@ def code_for(fusion: Graph, target: Target, history: History) -> tuple[Code, tup
         return history.answers.get(key) or history.answers.put(key, _choose(fusion, text, target, history))
 
 
-def _choose(fusion: Graph, text: str, target: Target, history: History) -> tuple[Code, tuple[Size, ...]]:
+def _choose(fusion: Graph, text: str, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     if symbols := free_symbols(fusion):
         return _specialised(fusion, text, target)[0], tuple(symbol.size for symbol in symbols)
     structure, numbers = abstract(fusion)
@@ -136,34 +139,34 @@ def _choose(fusion: Graph, text: str, target: Target, history: History) -> tuple
     return _specialised(fusion, text, target)[0], ()
 
 
-def _specialised(fusion: Graph, text: str, target: Target) -> tuple[Code, str]:
+def _specialised(fusion: Graph, text: str, target: Machine) -> tuple[Code, str]:
     """The kernel for just this fusion, and the calls that scheduled it: a cached one needs no scheduling."""
     key = disk.key(text, repr(target))
 
     def lowered() -> tuple[Kernel, Sequence[Step]]:
         if is_product(fusion):
             return _lower_product(fusion, steps := _choices(fusion, target), target), steps
-        schedule = auto_schedule(fusion, target)
-        return fusion_loops(lower(schedule.flow), target), schedule.steps
+        schedule = choose_schedule(fusion, target)
+        return fusion_loops(schedule, target), schedule.steps
 
-    if (found := _cached(key)) is None:
+    if (found := _cached(key, target)) is None:
         kernel, steps = lowered()
         found = _compile(key, kernel, target, abstract_steps(steps))
     return Code(fusion, target, found[0], lambda: lowered()[0]), found[1]
 
 
-def _choices(fusion: Graph, target: Target) -> Sequence[Step]:
+def _choices(fusion: Graph, target: Machine) -> Sequence[Step]:
     """The scheduling calls. A library kernel has just one choice: its tiles."""
     if is_product(fusion):
         return [Step(None, "blocks", (library_kernel(fusion).blocking(target),))]
-    return auto_schedule(fusion, target).steps
+    return choose_schedule(fusion, target).steps
 
 
-def _lower_product(fusion: Graph, steps: Sequence[Step], target: Target) -> Kernel:
+def _lower_product(fusion: Graph, steps: Sequence[Step], target: Machine) -> Kernel:
     return tile_loops(library_kernel(fusion).trace(*steps[0].args), target)
 
 
-def _general(pattern: Pattern, target: Target) -> Code | None:
+def _general(pattern: Pattern, target: Machine) -> Code | None:
     try:
         return scheduled_code(pattern.fusion, pattern.steps, target)
     except ScheduleError:  # it rested on a relation between sizes that the symbols do not keep
@@ -173,7 +176,7 @@ def _general(pattern: Pattern, target: Target) -> Code | None:
 def scheduled_code(
     fusion: Graph,
     steps: tuple[Step, ...],
-    target: Target,
+    target: Machine,
     strides: Mapping[Node, Shape] = MappingProxyType({}),
 ) -> Code:
     """The kernel for a fusion under these calls. `strides` take the place of some inputs' own."""
@@ -183,32 +186,42 @@ def scheduled_code(
             return _lower_product(fusion, steps, target)
         schedule = Scheduler(fusion)
         schedule.replay(steps)
-        return fusion_loops(lower(schedule.flow, strides), target)
+        return fusion_loops(schedule, target, strides)
 
     layouts = [strides.get(node) for node in fusion.inputs]
     key = disk.key(format_graph(fusion), repr(target), repr(steps), repr(layouts))
     return Code(fusion, target, load(key, lowered, target), lowered)
 
 
-def load(key: str, lowered: Callable[[], Kernel], target: Target) -> jit.Loaded:
+def load(key: str, lowered: Callable[[], Kernel], target: Machine) -> jit.Loaded:
     """The machine code for a key of the disk cache. `lowered` is called only if no cache has it."""
     with _lock:
-        return (_cached(key) or _compile(key, lowered(), target, ""))[0]
+        return (_cached(key, target) or _compile(key, lowered(), target, ""))[0]
 
 
-def _cached(key: str) -> tuple[jit.Loaded, str] | None:
-    """The code and its note. On disk they are the note, a newline, and an object file."""
+def _cached(key: str, target: Machine) -> tuple[jit.Loaded, str] | None:
+    """The code and its note. On disk they are the note, a newline, and an object file or a module."""
     if (found := _loaded.get(key)) is None and (entry := disk.read(key)) is not None:
         note, _, image = entry.partition(b"\n")
-        found = _loaded.put(key, (jit.load(image, codegen.EXPORTS), note.decode()))
+        if isinstance(target, Gpu):
+            code: jit.Loaded = DeviceCode(Module.from_bytes(image), target)
+        else:
+            code = jit.load(image, codegen.EXPORTS)
+        found = _loaded.put(key, (code, note.decode()))
         counts["disk_hits"] += 1
     return found
 
 
-def _compile(key: str, kernel: Kernel, target: Target, note: str) -> tuple[jit.Loaded, str]:
-    if target.simulated:
+def _compile(key: str, kernel: Kernel, target: Machine, note: str) -> tuple[jit.Loaded, str]:
+    if isinstance(target, Gpu):
+        assert isinstance(kernel, DeviceKernel)
+        module = emit(kernel)
+        image, code = module.to_bytes(), cast(jit.Loaded, DeviceCode(module, target))
+    elif target.simulated:
         return _loaded.put(key, (simulated_code(kernel), note))
-    image = jit.compile_object(codegen.emit(kernel, target), target)
+    else:
+        image = jit.compile_object(codegen.emit(kernel, target), target)
+        code = jit.load(image, codegen.EXPORTS)
     counts["compiles"] += 1
     disk.write(key, note.encode() + b"\n" + image)
-    return _loaded.put(key, (jit.load(image, codegen.EXPORTS), note))
+    return _loaded.put(key, (code, note))

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+from plait.base import disk
 from plait.compiler.backend import tile_loops
 from plait.compiler.kernels import load
 from plait.cpu import jit
 from plait.cpu.target import Target
 from plait.loops.ir import Kernel
-from plait.runtime import disk
+from plait.runtime.targets import Machine
 from plait.sim.code import simulated_code
 from plait.tiles.ir import TileKernel
 from plait.tiles.printer import format_tiles
@@ -21,7 +22,7 @@ from plait.tiles.printer import format_tiles
 class TileCode:
     """Code from a cache is lowered, or even traced, only if somebody asks for its text."""
 
-    target: Target
+    target: Machine
     loaded: jit.Loaded
     trace: Callable[[], TileKernel]
     lower: Callable[[], Kernel]
@@ -35,12 +36,12 @@ class TileCode:
         return self.lower()
 
 
-def tile_code(kernel: TileKernel, target: Target) -> TileCode:
+def tile_code(kernel: TileKernel, target: Machine) -> TileCode:
     """Its buffers are the kernel's arrays, and its sizes the kernel's."""
     return described_code(format_tiles(kernel), lambda: kernel, target)
 
 
-def described_code(description: str, trace: Callable[[], TileKernel], target: Target) -> TileCode:
+def described_code(description: str, trace: Callable[[], TileKernel], target: Machine) -> TileCode:
     """The same, where equal descriptions mean equal kernels, so that a cache can save the trace too."""
     traced = cache(trace)
 
@@ -48,7 +49,8 @@ def described_code(description: str, trace: Callable[[], TileKernel], target: Ta
     def lowered() -> Kernel:
         return tile_loops(traced(), target)
 
-    if target.simulated:  # not cached: its errors quote lines, which the description leaves out
+    if isinstance(target, Target) and target.simulated:
+        # It is not cached: its errors quote lines, which the description leaves out.
         return TileCode(target, simulated_code(lowered()), traced, lowered)
     return TileCode(
         target, load(disk.key("tiles", description, repr(target)), lowered, target), traced, lowered

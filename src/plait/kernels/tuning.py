@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from plait.base import disk
 from plait.base.errors import ScheduleError, ShapeError
 from plait.base.source import user_line
 from plait.cpu.target import host_target
@@ -19,7 +20,7 @@ from plait.kernels.fused import spelled
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variants, frozen
 from plait.lang.tracer import KindError
-from plait.runtime import disk, threads
+from plait.runtime import threads
 from plait.tiles.printer import format_tiles
 
 Constants: TypeAlias = dict[str, Any]

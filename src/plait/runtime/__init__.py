@@ -1,1 +1,1 @@
-"""What runs compiled code: the thread pool, output memory, launching and the disk cache."""
+"""What runs compiled code: the thread pool, output memory and launching."""

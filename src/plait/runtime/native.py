@@ -11,9 +11,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from plait.base import disk
 from plait.cpu import jit
 from plait.cpu.target import host_target
-from plait.runtime import disk
 
 T = TypeVar("T")
 

@@ -21,6 +21,7 @@ import platformdirs
 
 _CHECKSUM_BYTES = 32
 _LARGEST_ENTRY = 1 << 28
+_SOURCES = (".py", ".ll", ".cuh", ".cpp", ".h")
 
 
 def _digest(parts: Iterable[bytes]) -> bytes:
@@ -38,7 +39,7 @@ def _compiler() -> Iterator[bytes]:
     found = 0
     for parent, folders, files in os.walk(package):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
-        for name in sorted(name for name in files if name.endswith((".py", ".ll"))):
+        for name in sorted(name for name in files if name.endswith(_SOURCES)):
             with contextlib.suppress(OSError), open(os.path.join(parent, name), "rb", buffering=0) as file:
                 yield os.fsencode(file.name[len(package) :])
                 yield file.read()
