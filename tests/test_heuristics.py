@@ -15,7 +15,6 @@ from plait.auto.segment import segment
 from plait.compiler.backend import fusion_loops
 from plait.cpu import codegen, jit
 from plait.cpu.target import TARGETS
-from plait.schedule.lower import lower
 
 
 def softmax(x, axis=-1):
@@ -121,7 +120,7 @@ def test_every_target_gets_vectors_of_its_own_width(name, target):
     (part,) = segment(strict(function).compile(*arrays(shapes))._compiled.graph)
     machine = TARGETS[target]
     assembly = jit.assembly(
-        codegen.emit(fusion_loops(lower(auto_schedule(part.fusion, machine).flow), machine), machine), machine
+        codegen.emit(fusion_loops(auto_schedule(part.fusion, machine), machine), machine), machine
     )
     assert {"sse4": "xmm", "avx2": "ymm", "avx512": "zmm", "neon": ".4s"}[target] in assembly
 

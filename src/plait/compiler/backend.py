@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 
+from plait.auto.heuristics import auto_schedule
+from plait.base.sizes import Shape
 from plait.cpu.prefetch import lower_async, spread_prefetches
 from plait.cpu.target import Target
 from plait.cpu.tiles import expand_tiles
+from plait.cuda.backend import prepare
+from plait.cuda.target import Gpu
+from plait.graph.ir import Graph, Node
 from plait.loops.ir import For, Kernel, walk
 from plait.loops.passes import run_passes
 from plait.loops.passes.bound import bound_loops
 from plait.loops.passes.privatize import privatize_accumulators
 from plait.loops.verify import verify_kernel
 from plait.pipeline import inline_iterations, run_pipelines
+from plait.runtime.targets import Machine
+from plait.schedule.lower import lower
+from plait.schedule.schedule import Scheduler
 from plait.tiles.ir import TileKernel
 from plait.tiles.lower import lower_tiles
 
 
-def tile_loops(kernel: TileKernel, target: Target) -> Kernel:
+def choose_schedule(fusion: Graph, target: Machine) -> Scheduler:
+    if isinstance(target, Gpu):
+        from plait.auto.gpu import gpu_schedule
+
+        return gpu_schedule(fusion, target)
+    return auto_schedule(fusion, target)
+
+
+def tile_loops(kernel: TileKernel, target: Machine) -> Kernel:
+    if isinstance(target, Gpu):
+        from plait.cuda.tiles import distribute
+
+        return prepare(distribute(run_pipelines(lower_tiles(kernel, None, in_place=False)), target), target)
     loops = lower_tiles(kernel, target, in_place=not target.simulated)
     return _for_target(loops, target, lambda k: k if target.simulated else expand_tiles(k, target))
 
 
-def fusion_loops(kernel: Kernel, target: Target) -> Kernel:
-    """`kernel` is a lowered schedule."""
+def fusion_loops(
+    schedule: Scheduler, target: Machine, strides: Mapping[Node, Shape] = MappingProxyType({})
+) -> Kernel:
+    """`strides` take the place of some inputs' own."""
+    if isinstance(target, Gpu):
+        from plait.schedule.threads import lower_to_threads
+
+        return prepare(lower_to_threads(schedule.flow, strides), target)
+    kernel = lower(schedule.flow, strides)
     if not any(isinstance(s, For) and s.pipeline for s in walk(kernel.body)):
         kernel = run_passes(kernel)
         verify_kernel(kernel)

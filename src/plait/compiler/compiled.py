@@ -7,56 +7,28 @@ from dataclasses import dataclass, replace
 
 from plait.auto.partition import Partition, partition
 from plait.auto.segment import Segment
-from plait.base.sizes import Shape, Size
+from plait.base.sizes import Shape
 from plait.compiler.explain import explain
-from plait.compiler.kernels import Code, History, code_for, process_history, scheduled_code
-from plait.cpu import codegen, jit
-from plait.cpu.target import Target
+from plait.compiler.generated import Kernel, check_stage
+from plait.compiler.kernels import History, code_for, process_history, scheduled_code
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
 from plait.graph.verify import verify_graph
-from plait.loops.printer import format_kernel
 from plait.runtime.plan import Allocation, Launch, LibraryCall, Operand, Plan
+from plait.runtime.targets import Machine
 from plait.schedule.schedule import Step
-
-STAGES = ("graph", "loops", "llvm", "asm")
-
-
-class Kernel:
-    """One generated kernel of a program."""
-
-    def __init__(self, name: str, code: Code, sizes: tuple[Size, ...], call: Graph | None = None) -> None:
-        self.name, self._code, self._sizes, self._call = name, code, sizes, call
-
-    def __repr__(self) -> str:
-        return f"<plait kernel {self.name}>"
-
-    def source(self, stage: str) -> str:
-        """Its text at one stage of compilation: "graph", "loops", "llvm" or "asm"."""
-        _check_stage(stage)
-        code = self._code
-        fusion = self._call or code.fusion
-        pairs = zip(code.loops.sizes if self._call else free_symbols(fusion), self._sizes, strict=False)
-        given = "".join(f", {symbol} = {size}" for symbol, size in pairs if size != symbol.size)
-        if stage in ("graph", "loops"):
-            text = format_graph(fusion) if stage == "graph" else format_kernel(code.loops)
-            return f"# {self.name}{given}\n{text}"
-        if code.target.simulated:
-            raise ValueError(f'the target "sim" runs the stage "loops", and has no stage {stage!r}')
-        text = codegen.emit(code.loops, code.target)
-        return f"; {self.name}{given}\n{text}" if stage == "llvm" else jit.assembly(text, code.target)
 
 
 @dataclass(frozen=True)
 class Compiled:
     graph: Graph
-    target: Target
+    target: Machine
     segments: tuple[Segment, ...]
     kernels: tuple[Kernel, ...]
     plan: Plan
 
     def source(self, stage: str) -> str:
-        _check_stage(stage)
+        check_stage(stage, self.target)
         if stage == "graph":
             return format_graph(self.graph)
         return "\n\n".join(kernel.source(stage) for kernel in self.kernels)
@@ -65,12 +37,7 @@ class Compiled:
         return explain(self.graph, self.segments, self.target)
 
 
-def _check_stage(stage: str) -> None:
-    if stage not in STAGES:
-        raise ValueError(f"there is no stage {stage!r}: choose from {', '.join(map(repr, STAGES))}")
-
-
-def compile_graph(graph: Graph, target: Target, *, alone: bool = False) -> Compiled:
+def compile_graph(graph: Graph, target: Machine, *, alone: bool = False) -> Compiled:
     """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text."""
     verify_graph(graph)
     parts = partition(graph)
@@ -128,7 +95,7 @@ class _Memory:
 
 
 def compile_schedule(
-    fusion: Graph, steps: tuple[Step, ...], target: Target, strides: Mapping[Node, Shape]
+    fusion: Graph, steps: tuple[Step, ...], target: Machine, strides: Mapping[Node, Shape]
 ) -> Compiled:
     """One kernel, scheduled by these calls. `strides` are for inputs that are not packed: 1s and symbols."""
     verify_graph(fusion)

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from itertools import count
 from textwrap import indent
 
-from plait.auto.heuristics import auto_schedule
 from plait.auto.segment import Segment
 from plait.base.sizes import Size, product
+from plait.compiler.backend import choose_schedule
 from plait.compiler.script import format_script
-from plait.cpu.target import Target
 from plait.graph.ir import Call, Cast, Concat, Contract, Graph, Input, Library, Map, Node, Reduce, call_of
 from plait.graph.printer import format_graph
 from plait.library.fusions import is_product, library_kernel
+from plait.runtime.targets import Machine
 
 
-def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
+def explain(graph: Graph, segments: Sequence[Segment], target: Machine) -> str:
     work = [
         node for node in graph.nodes if isinstance(node.op, Map | Cast | Reduce | Concat | Contract | Call)
     ]
@@ -46,7 +46,7 @@ def explain(graph: Graph, segments: Sequence[Segment], target: Target) -> str:
     return "\n".join(lines)
 
 
-def _method(fusion: Graph, target: Target) -> str:
+def _method(fusion: Graph, target: Machine) -> str:
     if (call := call_of(fusion)) is not None:
         routine = call.routine
         return (
@@ -57,7 +57,7 @@ def _method(fusion: Graph, target: Target) -> str:
     if is_product(fusion):
         kernel = library_kernel(fusion)
         return f"{kernel.describe(kernel.blocking(target))}\n{format_graph(fusion)}"
-    return format_script(fusion, auto_schedule(fusion, target).steps)
+    return format_script(fusion, choose_schedule(fusion, target).steps)
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
-from plait.cpu.lifetimes import share_memory
+from plait.loops.lifetimes import share_memory
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, For, If, Nested, Statement, is_block, walk
 

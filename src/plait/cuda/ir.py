@@ -54,6 +54,24 @@ class ThreadProgram:
     writes_once: bool
     scopes: Mapping[Buffer, Scope] = field(default_factory=dict)
     swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
+    blocks_per_processor: int = 1  # that must fit in its registers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceKernel(Kernel):
+    """A thread program after the passes, with its barriers, and with each buffer's first byte in `offsets`.
+
+    Only the operations that may be `cp.async` are still an `Issue`.
+    """
+
+    threads: Size
+    blocks: Size
+    blocks_per_processor: int
+    offsets: Mapping[Buffer, Size]
+    swizzles: Mapping[Buffer, Swizzle]
+    shared_bytes: Size
+    workspace_bytes: Size
+    cooperative: bool
 
 
 def thread_symbol(threads: Size) -> Symbol:

@@ -92,7 +92,9 @@ class Module:
             return [[c, *map(atom, monomial)] for monomial, c in terms(size).items()]
 
         def atom(of: Atom) -> Any:
-            return self.sizes.index(of) if isinstance(of, Symbol) else [of.op, spell(of.left), spell(of.right)]
+            return (
+                self.sizes.index(of) if isinstance(of, Symbol) else [of.op, spell(of.left), spell(of.right)]
+            )
 
         launch = [spell(n) for n in (self.blocks, self.threads, self.shared_bytes, self.workspace_bytes)]
         facts = [[*fact[:3], [[spell(size), n] for size, n in fact.multiples]] for fact in self.facts]
@@ -109,7 +111,9 @@ class Module:
             total: Size = 0
             for c, *atoms in spelled:
                 for of in atoms:
-                    c *= Poly({(sizes[of] if type(of) is int else Apply(of[0], read(of[1]), read(of[2])),): 1})
+                    c *= Poly(
+                        {(sizes[of] if type(of) is int else Apply(of[0], read(of[1]), read(of[2])),): 1}
+                    )
                 total += c
             return total
 
@@ -125,7 +129,7 @@ def check_resources(
     if threads > MOST_THREADS:
         raise error(
             f"a block would have {threads:,} threads, but a GPU allows {MOST_THREADS:,}",
-            remedy="Split the thread axes, so that their extents multiply to no more, and leave the rest serial.",
+            remedy="Split the thread axes so that their extents multiply to no more; leave the rest serial.",
         )
     if shared_bytes > gpu.shared_per_block:
         raise error(
@@ -140,6 +144,6 @@ def check_resources(
         )
     if cooperative and blocks > (most := gpu.resident_blocks(threads, shared_bytes)):
         raise error(
-            f"{blocks:,} blocks of {threads} threads must wait for each other, but only {most:,} can run at once",
+            f"{blocks:,} blocks of {threads} threads wait for each other, but only {most:,} can run at once",
             remedy="Split the block axis with inner=False by a number of blocks, and leave the rest serial.",
         )

@@ -217,6 +217,13 @@ class Shuffle(Expr):
     picks: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Intrinsic(Expr):
+    """An instruction that a GPU's warp runs together. Its operands have lanes of their own."""
+
+    name: str
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A named formula that works lane by lane. Back ends inline it, unless it is `cold`.
@@ -321,6 +328,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr]) ->
     for old in postorder([root], lambda expr: () if expr in done else expr.args):
         if old not in done:
             args = tuple([done[arg] for arg in old.args])
-            lanes = old.lanes if isinstance(old, Shuffle) or not args else max([arg.lanes for arg in args])
+            own = isinstance(old, Shuffle | Intrinsic) or not args
+            lanes = old.lanes if own else max([arg.lanes for arg in args])
             done[old] = rule(old if args == old.args else replace(old, args=args, lanes=lanes))
     return done[root]

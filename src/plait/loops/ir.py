@@ -5,7 +5,7 @@ block  := statement*
 statement := For(var, stop, kind, block, pipeline) | While(condition, block) | If(condition, block, block)
            | Allocate(buffers, block) | Let(var, value) | Bind(symbol, value) | Redirect(buffer, ...)
            | Store(buffer, index, value, mask) | AtomicAdd(buffer, index, value) | Prefetch(buffer, index)
-           | Accumulate(fold, buffers, index, values, mask)
+           | Accumulate(fold, buffers, index, values, mask) | Barrier(grid)
            | Copy(window, window) | Dot(window, window, window)
            | Staged(stage, order, block) | Issue(queue, block) | Commit(queue) | Wait(queue, in_flight)
 
@@ -243,6 +243,14 @@ class Accumulate:
 
 
 @dataclass(frozen=True, slots=True)
+class Barrier:
+    """On a GPU: all threads of the block, or of the `grid`, wait for each other and see what they wrote."""
+
+    grid: bool = False
+    line: Line | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     """A tile from one window to another of its shape and dtype, which does not overlap it.
 
@@ -326,8 +334,9 @@ class Wait:
 
 Nested: TypeAlias = For | While | If | Allocate | Staged | Issue
 Statement: TypeAlias = (
-    Nested | Let | Bind | Redirect | Store | AtomicAdd | Prefetch | Accumulate | Copy | Dot | Commit | Wait
-)
+    Nested | Let | Bind | Redirect | Store | AtomicAdd | Prefetch | Accumulate | Barrier
+    | Copy | Dot | Commit | Wait
+)  # fmt: skip
 Block: TypeAlias = tuple[Statement, ...]
 Grid: TypeAlias = Callable[[Mapping[Symbol, int]], Mapping[Symbol, int] | None]
 """Where a user's function makes the grid's extents of the other sizes: those, or None if nothing runs."""

@@ -14,6 +14,7 @@ from plait.loops.expr import (
     Expr,
     Holds,
     Index,
+    Intrinsic,
     Load,
     Lookup,
     Prim,
@@ -25,6 +26,7 @@ from plait.loops.ir import (
     Accumulate,
     Allocate,
     AtomicAdd,
+    Barrier,
     Bind,
     Block,
     Commit,
@@ -97,6 +99,8 @@ class _Printer:
             case Wait(queue, in_flight, engine, needs):
                 who = "" if engine is None else f" on queue {engine}"
                 say(f"async_wait({queue}, in_flight={in_flight}){who}{needs and ' for ' + needs}")
+            case Barrier(grid):
+                say("grid barrier" if grid else "barrier")
             case Bind(symbol):
                 say(f"{symbol} = {texts[0]}")
             case Redirect(buffer, _, source, offset, otherwise):
@@ -184,7 +188,7 @@ def _format(expr: Expr, args: list[str]) -> str:
                 for arg, text in zip(expr.args, args, strict=True)
             )
             return f"({a} {_INFIX[name]} {b})"
-        case Prim(name=name):
+        case Prim(name=name) | Intrinsic(name=name):
             return f"{name}({', '.join(args)})"
         case Call(function=function):
             return f"{function.name}({', '.join(args)})"

@@ -11,6 +11,7 @@ from plait.loops.expr import (
     Expr,
     Holds,
     Index,
+    Intrinsic,
     Load,
     Prim,
     Shuffle,
@@ -142,7 +143,7 @@ def _write(buffer: Buffer, at: Expr, value: Expr, mask: Expr | None, scope: _Sco
 
 def _expr(expr: Expr, scope: _Scope) -> None:
     dtypes = [arg.dtype for arg in expr.args]
-    if expr.args and not isinstance(expr, Shuffle):
+    if expr.args and not isinstance(expr, Shuffle | Intrinsic):
         require({arg.lanes for arg in expr.args} - {1} == {expr.lanes} - {1}, "operands differ in lanes")
     match expr:
         case Index(base=base, stride=stride) | Holds(base=base, stride=stride):

@@ -12,7 +12,7 @@ from plait.loops.ir import Allocate, Block, For, If, Nested, Redirect, While, ex
 
 def share_memory(body: Block, sizes: Mapping[Buffer, int]) -> dict[Buffer, Buffer]:
     """For those of the buffers that need no memory of their own, another that is no smaller."""
-    lives, hosts = _lifetimes(body), {}
+    lives, hosts = lifetimes(body), {}
     tenants: dict[Buffer, list[range]] = {}
     for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
         life = lives.get(buffer, range(0))
@@ -26,7 +26,7 @@ def share_memory(body: Block, sizes: Mapping[Buffer, int]) -> dict[Buffer, Buffe
     return hosts
 
 
-def _lifetimes(body: Block) -> dict[Buffer, range]:
+def lifetimes(body: Block) -> dict[Buffer, range]:
     """From the first statement that uses a buffer to the last, in the order of the text.
 
     A use in a loop that lies within the buffer's allocation counts for all of that loop.
