@@ -4,8 +4,8 @@ The host's C++ compiler builds a kernel against `include/hardware.cuh`, whose pr
 `engine/`. That runs each CUDA thread as a fibre, and checks every access.
 """
 
-from plait.emulator.counts import Counts, counting
 from plait.emulator.calls import Region
+from plait.emulator.counts import Counts, counting
 from plait.emulator.launching import launch, launch_source, region_of, run
 
 __all__ = ["Counts", "Region", "counting", "launch", "launch_source", "region_of", "run"]

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from plait.base import disk
@@ -27,13 +27,18 @@ LOADED_KERNELS = 256
 LOCAL_BYTES = 512 << 10  # what CUDA allows a thread
 _TEMPORARIES = 128 << 10  # Unoptimised code keeps on its stack what a GPU has in registers.
 
-_COMMON = ("-std=c++17", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
+# Protected control flow would object to a return on another stack, and signs return addresses.
+_UNPROTECTED = "-fcf-protection=none" if platform.machine() == "x86_64" else "-mbranch-protection=none"
+_COMMON = (
+    *("-std=c++17", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"),
+    _UNPROTECTED,
+)
 # The engine tells a barrier's call sites apart, and puts lanes back in step, by addresses in the code. Those
 # follow the source only without optimisation, which is also the quickest to compile.
 _KERNEL = (
     *("-O0", "-fno-omit-frame-pointer", "-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables"),
     *("-fno-stack-protector", "-fstack-usage", "-nostdinc", "-Werror=return-type"),
-    "-fsanitize=integer-divide-by-zero,signed-integer-overflow,bounds",
+    "-fsanitize=integer-divide-by-zero,signed-integer-overflow,shift-exponent,float-cast-overflow,bounds",
 )
 _COUNTING = ("-DPLAIT_COUNTING", "-fsanitize-coverage=trace-pc")
 # A kernel needs only the mathematical library, and the linker is slow to read the others.
@@ -45,6 +50,7 @@ class Kernel:
 
     def __init__(self, source: str, unmet: int, counting: bool) -> None:
         self.source = source
+        self._lines: dict[int, int | None] = {}
         self._flags = (*_COMMON, *_KERNEL, f"-DPLAIT_UNMET={unmet}ull", *(_COUNTING if counting else ()))
         entry = _cached(self._build, source, *self._flags)
         self.frame_bytes = int.from_bytes(entry[:8], "little")
@@ -75,21 +81,27 @@ class Kernel:
         frames = (folder / "kernel.su").read_text(errors="replace").splitlines()
         return sum(int(frame.split("\t")[-2]) for frame in frames).to_bytes(8, "little") + image
 
-    def own_line(self, callers: Sequence[int]) -> int | None:
-        """The first of these return addresses that is in the kernel's own file, as a line.
+    def own_lines(self, calls: Iterable[Sequence[int]]) -> list[int | None]:
+        """For each chain of return addresses, the line of the first that is in the kernel's own file."""
+        chains = list(calls)
+        if unknown := {address for chain in chains for address in chain if address} - self._lines.keys():
+            self._lines |= dict.fromkeys(unknown) | self._look_up(sorted(unknown))
+        return [next(filter(None, map(self._lines.get, chain)), None) for chain in chains]
 
-        Only errors ask, so only they pay for debugging information. It takes binutils, and ELF.
-        """
-        with contextlib.suppress(OSError, DeviceError, subprocess.SubprocessError), _folder() as folder:
+    def _look_up(self, addresses: Sequence[int]) -> dict[int, int]:
+        """Only errors and counts pay for debugging information. Without binutils and ELF there is none."""
+        lines = {}
+        with contextlib.suppress(DeviceError, subprocess.SubprocessError), _folder() as folder:
             library = self._compile(folder, "-g1")
             symbols = [line.split() for line in _output("nm", library).splitlines()]
             base = self.entry - sum(int(symbol[0], 16) for symbol in symbols if symbol[-1] == "plait_entry")
-            calls = [hex(address - base - 1) for address in callers if address > base]
-            for place in _output("addr2line", "-s", "-e", library, *calls).splitlines():
+            calls = [hex(max(address - base - 1, 0)) for address in addresses]
+            places = _output("addr2line", "-s", "-e", library, *calls).splitlines()
+            for address, place in zip(addresses, places, strict=False):
                 file, _, line = place.partition(" ")[0].rpartition(":")
                 if file == KERNEL_FILE and line.isdigit():
-                    return int(line)
-        return None
+                    lines[address] = int(line)
+        return lines
 
 
 kernel = functools.lru_cache(LOADED_KERNELS)(Kernel)
@@ -98,9 +110,7 @@ kernel = functools.lru_cache(LOADED_KERNELS)(Kernel)
 def engine() -> ctypes.CDLL:
     def build(folder: Path) -> bytes:
         source = Path(__file__).parent / "engine" / "engine.cpp"
-        # Control-flow protection would object to a return on another stack.
-        unprotected = ["-fcf-protection=none"] if platform.machine() == "x86_64" else []
-        _run(folder, *_COMMON, "-O2", *unprotected, "-shared", str(source), "-o", "engine.so")
+        _run(folder, *_COMMON, "-O2", "-shared", str(source), "-o", "engine.so")
         return (folder / "engine.so").read_bytes()
 
     return _load(_cached(build, "engine"))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from plait.base.errors import DeviceError, RaceError
+from plait.base.errors import DeviceError, PlaitError, RaceError
 from plait.emulator import build, counts, quoting
 
 
@@ -53,7 +53,7 @@ class _Site(ctypes.Structure):
 
 class _Fault(ctypes.Structure):
     _fields_ = (
-        *_words("race site_count"),
+        ("race", c_uint64),
         ("sites", c_uint64 * 2),
         ("remedy", c_char_p),
         ("problem", ctypes.c_char * 1024),
@@ -61,7 +61,7 @@ class _Fault(ctypes.Structure):
 
 
 class _Row(ctypes.Structure):
-    _fields_ = _words("operation width site instructions bytes sectors bank_conflicts")
+    _fields_ = _words("operation width site instructions bytes sectors conflicts")
 
 
 @functools.cache
@@ -99,30 +99,39 @@ def execute(source: str, unmet: int, grid: Grid, arguments: Sequence[int], regio
     if not (launch := library.plait_begin(request)):
         raise DeviceError("the emulator ran out of memory")
 
-    def site(number: int) -> quoting.Site:
-        found = _Site()
-        library.plait_site(launch, number, found)
-        return quoting.Site(found.file.decode(errors="replace"), found.line, tuple(found.callers))
-
-    def rows() -> Iterator[counts.Row]:
-        index = 0
-        while pointer := library.plait_row(launch, index):
-            row, index = pointer.contents, index + 1
-            totals = row.instructions, row.bytes, row.sectors, row.bank_conflicts
-            yield counts.Row(counts.OPERATIONS[row.operation], row.width, site(row.site).name, *totals)
-
     try:
         while library.plait_advance(launch):  # It comes back often, so that Ctrl-C is noticed.
             pass
-        if pointer := library.plait_fault(launch):
-            fault = pointer.contents
-            quotes = [quoting.quote(kernel, site(number)) for number in fault.sites[: fault.site_count]]
-            problem = "\n".join([fault.problem.decode(errors="replace"), *quotes])
-            raise (RaceError if fault.race else DeviceError)(
-                problem, None, fault.remedy and fault.remedy.decode()
-            )
-        for collector in collectors:
-            collector.launches += 1
-            collector.rows += rows()
+        if fault := library.plait_fault(launch):
+            raise _error(kernel, launch, fault.contents)
+        rows = _rows(kernel, launch) if collectors else []
     finally:
         library.plait_end(launch)
+    for collector in collectors:
+        collector.launches += 1
+        collector.rows += rows
+
+
+def _site(launch: int, number: int) -> quoting.Site:
+    site = _Site()
+    _library().plait_site(launch, number, site)
+    return quoting.Site(site.file.decode(errors="replace"), site.line, tuple(site.callers))
+
+
+def _error(kernel: build.Kernel, launch: int, fault: _Fault) -> PlaitError:
+    sites = [_site(launch, number) for number in fault.sites if number]
+    problem = "\n".join([fault.problem.decode(errors="replace"), *quoting.quote(kernel, sites)])
+    return (RaceError if fault.race else DeviceError)(problem, None, fault.remedy and fault.remedy.decode())
+
+
+def _rows(kernel: build.Kernel, launch: int) -> list[counts.Row]:
+    rows: list[_Row] = []
+    while pointer := _library().plait_row(launch, len(rows)):
+        rows.append(pointer.contents)
+    lines = quoting.own_lines(kernel, [_site(launch, row.site) for row in rows])
+    return [
+        counts.Row(
+            counts.OPERATIONS[r.operation], r.width, line, r.instructions, r.bytes, r.sectors, r.conflicts
+        )
+        for r, line in zip(rows, lines, strict=True)
+    ]

@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
     operation: Operation
     width: int  # the bytes of one lane
-    place: str  # such as "kernel.cu:12"
+    line: int | None  # of the kernel's source, from 1; unknown for a call through a header, without binutils
     instructions: int
     bytes: int  # of all active lanes; for cp.async, those that are read
     sectors: int  # of 32 bytes of global memory, counted once for each instruction that touches them

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,24 +21,26 @@ class Site(NamedTuple):
     line: int
     callers: tuple[int, ...]
 
-    @property
-    def name(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+
+def own_lines(kernel: Kernel, sites: Sequence[Site]) -> list[int | None]:
+    """The lines of the kernel's own source that reached these sites, where that can be told."""
+    found = kernel.own_lines(site.callers for site in sites)
+    return [site.line if site.file == KERNEL_FILE else line for site, line in zip(sites, found, strict=True)]
 
 
-def quote(kernel: Kernel, site: Site) -> str:
-    if site.file == KERNEL_FILE:
-        return _quote_own(kernel.source, site.line)
-    text = ""
-    with contextlib.suppress(OSError, IndexError):
-        text = Path(site.file).read_text(encoding="utf-8").split("\n")[site.line - 1].strip()
-    inner = f"{site.name}    {text}"
-    line = kernel.own_line(site.callers)
-    return f"  {inner}" if line is None else f"{_quote_own(kernel.source, line)}\n    in {inner}"
+def quote(kernel: Kernel, sites: Sequence[Site]) -> Iterator[str]:
+    for site, line in zip(sites, own_lines(kernel, sites), strict=True):
+        if line is not None:
+            yield from _quote_own(kernel.source, line)
+        if site.file != KERNEL_FILE:
+            text = ""
+            with contextlib.suppress(OSError, IndexError):
+                text = Path(site.file).read_text(encoding="utf-8").split("\n")[site.line - 1].strip()
+            yield f"{'  ' if line is None else '    in '}{os.path.basename(site.file)}:{site.line}    {text}"
 
 
-def _quote_own(source: str, line: int) -> str:
+def _quote_own(source: str, line: int) -> Iterator[str]:
     above = source.split("\n")[:line]
-    quoted = f"  {KERNEL_FILE}:{line}    {above[-1].strip()}"
-    origin = next((found for text in reversed(above) if (found := _ORIGIN.match(text))), None)
-    return f"{quoted}\n    from {origin[1]}" if origin else quoted
+    yield f"  {KERNEL_FILE}:{line}    {above[-1].strip()}"
+    if origin := next((found for text in reversed(above) if (found := _ORIGIN.match(text))), None):
+        yield f"    from {origin[1]}"

@@ -1,4 +1,6 @@
 // The engine's two faces: the primitives that kernels call, and the functions that Python calls.
+#include <fenv.h>
+
 #include "scheduler.h"
 
 namespace emulator {
@@ -17,10 +19,10 @@ template <class Work> void primitive(PLAIT_CALLER, Work work) {
 }
 
 void trace(Thread& thread, void* frame, Event event) {
-    const u64 depth = thread.launch->stacks->top(thread.stack) - (u8*)frame;
-    // The depth is the caller's, as is the address, whatever the size of the primitive's own frame.
-    const u64 callers_depth = depth - (*(u8**)frame - (u8*)frame);
-    event.place = (STACK_BYTES - callers_depth) << 40 | ((u64*)frame)[1] % (1ull << 40);
+    const u64 *saved = (u64*)frame, callers_frame = saved[0], return_address = saved[1];
+    // Each stack starts at its own offset, so depth is taken from there.
+    const u64 depth = u64(thread.launch->stacks->top(thread.stack)) - callers_frame;
+    event.place = (STACK_BYTES - depth) << 40 | return_address % (1ull << 40);
     thread.launch->counts->trace(thread.index, event);
 }
 
@@ -167,8 +169,14 @@ Launch* plait_begin(const Request* request) {
 
 // Whether there is more to do.
 int plait_advance(Launch* launch) {
+    // Another library may have told this thread to flush subnormals.
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
     bool more = false;
-    return !launch->failed && attempt(*launch, [&] { more = advance(*launch); }) && more;
+    if (!launch->failed) attempt(*launch, [&] { more = advance(*launch); });
+    fesetenv(&callers);
+    return more;
 }
 
 const Fault* plait_fault(const Launch* launch) { return launch->failed ? &launch->fault : nullptr; }

@@ -56,11 +56,12 @@ struct Operand {
     static Operand of(f32 x, int least) { return {x, x == 0 ? NONE : larger(exponent_of(x), least)}; }
 };
 
-// The manual leaves the order and rounding of mma's sums open. This follows what has been reported from
-// experiments: exact products, and the running sum, are aligned to the largest of their exponents and cut to
-// `bits` bits after the point; their sum is exact, and is then rounded towards zero.
+// The manual leaves the order and rounding of mma's sums open. This follows the parameters that Khattak and
+// Mikaitis found by experiment ("Accurate Models of NVIDIA Tensor Cores", arXiv:2512.07004): exact products,
+// and the running sum, are aligned to the largest of their exponents and cut to `bits` bits after the point;
+// their sum is exact, and is then rounded towards zero.
 inline f32 add_products(f32 c, const Operand* a, const Operand* b, int terms, int bits) {
-    int top = Operand::of(c, -126).exponent;
+    int top = larger(Operand::of(c, -126).exponent, -133);
     for (int k = 0; k < terms; ++k) top = larger(top, a[k].exponent + b[k].exponent);
     if (top > 2 * 127) {  // An infinity or a NaN is among them, with the exponent 1024.
         f64 sum = c;

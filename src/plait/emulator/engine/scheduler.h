@@ -22,7 +22,7 @@ template <class Work> bool attempt(Launch& launch, Work work) {
     } catch (const Fault& fault) {
         launch.fault = fault;
     } catch (const std::bad_alloc&) {
-        launch.fault = {false, 0, {}, "Emulate smaller arrays.", "the emulator ran out of memory"};
+        launch.fault = {false, {}, "Emulate smaller arrays.", "the emulator ran out of memory"};
     }
     launch.failed = true;
     return false;

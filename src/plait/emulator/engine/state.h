@@ -33,7 +33,7 @@ struct Site {
 };
 
 struct Fault {
-    u64 race, site_count, sites[2];
+    u64 race, sites[2];
     const char* remedy;
     char problem[1024];
 };
@@ -55,7 +55,7 @@ constexpr u32 NOWHERE = 0;
 
 [[noreturn]] __attribute__((format(printf, 5, 6), noinline, cold)) inline void
 fail(bool race, u32 site, u32 other_site, const char* remedy, const char* format, ...) {
-    Fault fault = {race, u64(site != NOWHERE) + (other_site != NOWHERE), {site, other_site}, remedy};
+    Fault fault = {race, {site, other_site}, remedy};
     va_list rest;
     va_start(rest, format);
     vsnprintf(fault.problem, sizeof fault.problem, format, rest);

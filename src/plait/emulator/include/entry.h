@@ -38,10 +38,12 @@ extern "C" const u64 plait_parameters = emulator::count(kernel);
     }
 PLAIT_CHECK(divrem_overflow, "divides an integer by zero, or the least one by -1")
 PLAIT_CHECK(out_of_bounds, "indexes past the end of a pack or a table")
-PLAIT_CHECK(add_overflow, "overflows a signed integer in a sum")
-PLAIT_CHECK(sub_overflow, "overflows a signed integer in a difference")
-PLAIT_CHECK(mul_overflow, "overflows a signed integer in a product")
-PLAIT_CHECK(negate_overflow, "overflows a signed integer in a negation")
+PLAIT_CHECK(shift_out_of_bounds, "shifts an integer by its width or more, or by less than nothing")
+PLAIT_CHECK(float_cast_overflow, "converts a float to an integer that cannot hold it")
+PLAIT_CHECK(add_overflow, "overflows a signed integer")
+PLAIT_CHECK(sub_overflow, "overflows a signed integer")
+PLAIT_CHECK(mul_overflow, "overflows a signed integer")
+PLAIT_CHECK(negate_overflow, "overflows a signed integer")
 
 #ifdef PLAIT_COUNTING
 void plait_basic_block() PLAIT_SYMBOL(__USER_LABEL_PREFIX__, "__sanitizer_cov_trace_pc");
