@@ -48,6 +48,10 @@ class Axes:
         at = self.number(origin)
         return self._pair(self.stage.split(at, factor, inner), at)
 
+    def pad(self, origin: Origin, extent: int) -> Origin:
+        at = self.number(origin)
+        return self.stage.pad(at, extent).axes[at].origin
+
     def merge(self, neighbours: Sequence[Origin]) -> Origin:
         at = self.number(neighbours[0])
         for _ in neighbours[1:]:
@@ -74,11 +78,11 @@ class Axes:
         self.mark(origins[:needed], _BLOCK_KINDS)
         return origins
 
-    def rfactor(self, origins: Sequence[Origin]) -> None:
+    def rfactor(self, origins: Sequence[Origin]) -> Stage | None:
         """Reduce first those of `origins` that the stage still reduces, unless they are none or all."""
         numbers = [k for k, axis in enumerate(self.stage.axes) if axis.reduced and axis.origin in origins]
-        if 0 < len(numbers) < sum(axis.reduced for axis in self.stage.axes):
-            self.stage.rfactor(numbers)
+        some = 0 < len(numbers) < sum(axis.reduced for axis in self.stage.axes)
+        return self.stage.rfactor(numbers) if some else None
 
     @staticmethod
     def _pair(stage: Stage, at: int) -> tuple[Origin, Origin]:

@@ -35,11 +35,11 @@ _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> Scheduler:
     """Unless it may be `pipelined`, no input is loaded early: tiles, for one, are in the cache already."""
-    group = _group(fusion)
+    group = group_of(fusion)
     tiling = choose_tiling(group, target, pipelined)
     rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
     if group.passes > 1 and rows_fit:
-        buffered = _group(fusion, _ROW_BUFFER_COST)
+        buffered = group_of(fusion, _ROW_BUFFER_COST)
         if len(buffered.links) == len(group.links):
             group, tiling = buffered, choose_tiling(buffered, target, pipelined)
     s = Scheduler(fusion)
@@ -52,7 +52,7 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
     ahead = rows_to_load_ahead(fusion, group, tiling) if pipelined else []
     position = 0
     blocks: list[tuple[Node, int]] = []  # reductions over blocks of rows, and the position of these
-    for batch in _batches(group):
+    for batch in batches_of(group):
         if len(batch) > len(s[batch[0]].siblings):
             s.group_reductions(s[node] for node in batch)
         if group.members[batch[0]].size:
@@ -78,7 +78,7 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
     return s
 
 
-def _group(fusion: Graph, *store_cost: int) -> Group:
+def group_of(fusion: Graph, *store_cost: int) -> Group:
     first, *rest = build_spaces(fusion, choose_anchors(fusion, *store_cost))[0].values()
     return reduce(Group.adding, rest, Group.of(first)).without_short_links()
 
@@ -88,7 +88,7 @@ def _row_bytes(group: Group, tiling: Tiling) -> int:
     return volume(group.private[group.largest.node]) * columns * group.largest.node.dtype.itemsize
 
 
-def _batches(group: Group) -> list[list[Node]]:
+def batches_of(group: Group) -> list[list[Node]]:
     """The members, with independent reductions over the same loops together: they take one pass."""
     batches: dict[Hashable, list[Node]] = {}
     keys: dict[Hashable, Hashable] = {}

@@ -40,7 +40,7 @@ class Tiling:
     def lanes(self, run: Run) -> int:
         if self.transposed is not None:
             return self.native
-        return min(self.widest, max(self.narrowest, _covering(run.length)))
+        return min(self.widest, max(self.narrowest, covering(run.length)))
 
 
 def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
@@ -69,7 +69,7 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
                 if tasks * vector.length >= ENOUGH_TASKS * columns
                 and (group.passes < 2 or own * columns * itemsize <= CACHE_BYTES)
             ]
-            tile = fitting[0] if fitting and own <= _TALL else min(_WIDE_TILE, _covering(vector.length))
+            tile = fitting[0] if fitting and own <= _TALL else min(_WIDE_TILE, covering(vector.length))
             # The hardware prefetches along several distant rows, but not back and forth among near ones.
             ahead = pipelined and tile > widest and welford and all(map(_is_welford_of_input, reductions))
             if tile > widest and not ahead:
@@ -79,7 +79,7 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
     dearest = max(member.cone.get(n, 0) for member in group.members.values() for n in parts)
     polynomial = vector is None and group.passes > 1 and dearest >= _POLYNOMIAL
     chain = SHORT_CHAIN if ahead or (polynomial and not welford) else CHAIN
-    transposed = _transposed(group)
+    transposed = transposed_run(group)
     # Tiny arrays get one schedule whatever their lengths, so that one general kernel serves them all.
     tiny = size <= SMALL // 8
     unroll = not tiny and (group.cost <= _LIGHT or transposed is None)
@@ -97,7 +97,7 @@ def _is_welford_of_input(node: Node) -> bool:
     )
 
 
-def _covering(length: int) -> int:
+def covering(length: int) -> int:
     return 1 << (length - 1).bit_length()
 
 
@@ -107,7 +107,7 @@ def _large_arrays(group: Group) -> set[Node | None]:
     return {access.node for access in accesses if access.weight >= group.largest.size > SMALL}
 
 
-def _transposed(group: Group) -> Run | None:
+def transposed_run(group: Group) -> Run | None:
     vector = group.vector
     if vector is None or any(group.private.values()) or vector.length <= SHORT:
         return None

@@ -185,6 +185,7 @@ def scheduled_code(
         if is_product(fusion):
             return _lower_product(fusion, steps, target)
         schedule = Scheduler(fusion)
+        schedule.trusting = True
         schedule.replay(steps)
         return fusion_loops(schedule, target, strides)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -33,14 +34,16 @@ class Reduction:
     positional: bool = False  # the result depends on where an element is
     integer_result: int | None = None  # which of the results is int64, whatever the elements are
     settles: bool = False  # as in `Fold`
+    in_tree: Callable[[State, State], State] | None = None  # keeps float32 accurate over many elements
 
-    def fold(self, dtype: DType, long: bool) -> Fold:
-        """How to reduce elements of `dtype`, in chains that may be `long`."""
+    def fold(self, dtype: DType, long: bool, tree: bool = False) -> Fold:
+        """How to reduce elements of `dtype`, in chains that may be `long`, or be the leaves of a `tree`."""
         if dtype in HALVES:
             dtype = F32
         if dtype == F32 and self.drifts and long:
             dtype = F64
-        return Fold(self.name, self.neutral(dtype), self.combine, self.settles)
+        combine = self.in_tree if tree and self.in_tree else self.combine
+        return Fold(self.name, self.neutral(dtype), combine, self.settles)
 
 
 def _least(dtype: DType) -> Number:
@@ -100,16 +103,17 @@ def _position_of(
     )
 
 
-def _merge_moments(old: State, new: State) -> State:
+def _merge_moments(old: State, new: State, tree: bool = False) -> State:
     """Welford's update. A state is a pivot, the sums of `x - pivot` and of its square, and the count.
 
     In float64 the pivot follows the running mean, so the squares never cancel. A float32 chain is short,
     and keeps its first element: that takes no division, and a large common offset still costs no digits.
+    In a `tree` it follows the mean wherever two chains meet.
     The sum, unlike a running mean alone, comes out right when an element is infinite.
     """
     (pivot, total, squares, count), (their_pivot, their_total, _, their_count) = old, new
     both = count + their_count
-    if pivot.dtype == F64:
+    if pivot.dtype == F64 or (tree and not isinstance(their_count, Const)):
         mean = pivot + (fma(their_count, their_pivot - pivot, their_total) + total) / both
         centre = select(their_count.eq(0), pivot, _usable(mean, pivot))
         total, squares = _about(centre, old)
@@ -152,6 +156,7 @@ _WELFORD = Reduction(
     drifts=True,
     integer_result=2,
     settles=True,
+    in_tree=partial(_merge_moments, tree=True),
 )
 
 

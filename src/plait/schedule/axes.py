@@ -26,10 +26,12 @@ class Split:
     inner: Size
     by_inner: bool  # the factor is `inner`, and `outer` follows from it
     fixed: bool  # the factor is a constant of the schedule, whatever the shapes are
+    pads: bool = False  # one run covers it, so there is no outer part
 
     @property
-    def parts(self) -> tuple[Part, Part]:
-        return Part(self, False, self.outer), Part(self, True, self.inner)
+    def parts(self) -> tuple[Part, ...]:
+        inner = Part(self, True, self.inner)
+        return (inner,) if self.pads else (Part(self, False, self.outer), inner)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,9 +100,13 @@ def least_extent(origin: Origin) -> int:
     return 1
 
 
-def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, Part]:
+def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, ...]:
     other = cdiv(origin.extent, factor)
     return Split(origin, *((other, factor) if inner else (factor, other)), inner, fixed).parts
+
+
+def pad(origin: Origin, extent: int) -> Part:
+    return Split(origin, 1, extent, by_inner=True, fixed=True, pads=True).parts[0]
 
 
 def merge(outer: Origin, inner: Origin) -> Merged:
@@ -150,7 +156,7 @@ def resolve(axes: tuple[Axis, ...], skip_reduced: bool = False) -> tuple[Indices
                 learn(outer, divide(index, inner.extent))
                 learn(inner, modulo(index, inner.extent))
             case Part(cut) if all(part in known for part in cut.parts):
-                whole = dot([known[part] for part in cut.parts], (cut.inner, 1))
+                whole = index if cut.pads else dot([known[part] for part in cut.parts], (cut.inner, 1))
                 if cut.inner == 0 or exact_quotient(cut.whole.extent, cut.inner) != cut.outer:
                     predicates.append(cut.whole.extent - 1 - whole)
                 learn(cut.whole, whole)
@@ -171,6 +177,8 @@ def derive(origin: Origin, known: Indices) -> Size:
         return dot((derive(origin.outer, known), derive(origin.inner, known)), (origin.inner.extent, 1))
     assert isinstance(origin, Part)
     whole = derive(origin.split.whole, known)
+    if origin.split.pads:
+        return whole
     return (modulo if origin.is_inner else divide)(whole, origin.split.inner)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from types import MappingProxyType
 
@@ -17,8 +16,8 @@ from plait.graph.indexing import Element, piece_starts, result_dimensions
 from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
 from plait.graph.ops import scalar_form
 from plait.graph.ranges import shifted_axes
-from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
-from plait.loops.expr import Buffer, Expr, holds, index, load, select
+from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN, Reduction
+from plait.loops.expr import Buffer, Expr, Memory, holds, index, load, select
 from plait.loops.ir import (
     Accumulate,
     Block,
@@ -52,20 +51,20 @@ def lower(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> K
     """`strides` take the place of those that inputs have in the graph; their symbols are the last sizes."""
     flow = as_lowered(flow)
     tree, _ = sort_stages(flow)
-    lowering = _Lowering(flow, tree, strides)
-    graph = flow.graph
-    arguments = [lowering.arguments[node] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
-    extra = [atom for each in strides.values() for size in each if isinstance(atom := as_atom(size), Symbol)]
-    return Kernel(tuple(arguments), (*free_symbols(graph), *extra), lowering.block(tree, 0))
+    return Lowering(flow, tree, strides).kernel()
 
 
 def as_lowered(flow: Flow) -> Flow:
     """The flow with the positions that its circular buffers really get."""
     if all(nest.versions == 1 for nest in flow.nests.values()):
         return flow
+    return settle(flow, kinds_of(flow, sort_stages(flow)[0]))
+
+
+def kinds_of(flow: Flow, tree: Tree) -> dict[Node, list[Kind]]:
     kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
-    loop_kinds(flow, sort_stages(flow)[0], kinds)
-    return settle(flow, kinds)
+    loop_kinds(flow, tree, kinds)
+    return kinds
 
 
 def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
@@ -101,11 +100,12 @@ def _copies(nest: Nest, kinds: list[Kind], depth: int) -> int:
     return copies
 
 
-class _Lowering:
+class Lowering:
+    """Writes the loops as they are. `threads.py` overrides what differs where a GPU's threads run them."""
+
     def __init__(self, flow: Flow, tree: Tree, strides: Mapping[Node, Shape]) -> None:
-        self.flow = flow
-        self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
-        loop_kinds(flow, tree, self.kinds)
+        self.flow, self.tree, self.kinds = flow, tree, kinds_of(flow, tree)
+        self.extra = [a for each in strides.values() for n in each if isinstance(a := as_atom(n), Symbol)]
         self.strides = {node: node.op.strides for node in flow.graph.inputs if isinstance(node.op, Input)}
         self.strides |= {out.node: out.placement for out in flow.graph.outputs}
         self.strides |= strides
@@ -122,34 +122,68 @@ class _Lowering:
         self.folds: dict[Node, Fold] = {}
         self.accumulators: dict[Node, tuple[Buffer, ...]] = {}
         self.values: dict[object, dict[Element, Expr]] = {}
-        for node in flow.stages():
+
+    def kernel(self) -> Kernel:
+        for node in self.flow.stages():
             self.declare(node)
+        graph = self.flow.graph
+        arguments = [self.arguments[node] for node in (*graph.inputs, *[out.node for out in graph.outputs])]
+        return Kernel(tuple(arguments), (*free_symbols(graph), *self.extra), self.block(self.tree, 0))
 
     def declare(self, node: Node) -> None:
         nest, dtypes = self.flow[node], [node.dtype]
 
-        def buffers(name: str, of: list[DType], position: int) -> tuple[Buffer, ...]:
-            size = _extent(nest, position)
+        def buffers(name: str, of: list[DType], memory: Memory, size: Size) -> tuple[Buffer, ...]:
             return tuple(
-                Buffer(f"{name}_{k}" if k else name, dtype, "local", size, True) for k, dtype in enumerate(of)
+                Buffer(f"{name}_{k}" if k else name, dtype, memory, size, self.pads(memory))
+                for k, dtype in enumerate(of)
             )
 
         if isinstance(nest.op, Reduce):
             source = nest.args[0]
             dtype = self.folds[source].neutral[0].dtype if self.flow[source].partial else source.dtype
-            self.folds[node] = REDUCTIONS[nest.op.name].fold(dtype, _is_long(nest, self.flow[source].partial))
+            self.folds[node] = self.fold(node, REDUCTIONS[nest.op.name], dtype)
             state = [part.dtype for part in self.folds[node].neutral]
             leads = self.flow.leader(node) is node  # its siblings have no state of their own
-            self.accumulators[node] = buffers(f"{nest.name}_acc", state * leads, nest.first_reduced)
+            size = extent_of(nest, self.kept(node, nest.first_reduced))
+            self.accumulators[node] = buffers(f"{nest.name}_acc", state * leads, "local", size)
             dtypes = state * leads if nest.partial else dtypes
+        if room := self.room(node, sum(dtype.itemsize for dtype in dtypes)):
+            self.scratch[node] = buffers(nest.name + "_copy" * (node in self.arguments), dtypes, *room)
+
+    def fold(self, node: Node, reduction: Reduction, dtype: DType) -> Fold:
+        nest = self.flow[node]
+        return reduction.fold(dtype, _is_long(nest, self.flow[nest.args[0]].partial))
+
+    def pads(self, memory: Memory) -> bool:
+        return True
+
+    def room(self, node: Node, itemsize: int) -> tuple[Memory, Size] | None:
+        """The memory and the size of a stage's scratch, if it has any."""
+        nest = self.flow[node]
+        size = extent_of(nest, self.kept(node, nest.store))
         # An output gives its consumers a copy if that fits in registers, or if it would be slow to read back.
-        small = at_most(_extent(nest, nest.store), _REGISTER_ELEMENTS)
+        small = at_most(size, _REGISTER_ELEMENTS)
         if node not in self.arguments or (
             nest.store and (small or nest.streamed) and self.flow.consumers(node)
         ):
-            name = nest.name + "_copy" * (node in self.arguments)
-            memory = memory_of(self.flow, node, self.kinds)
-            self.scratch[node] = tuple(replace(b, memory=memory) for b in buffers(name, dtypes, nest.store))
+            return memory_of(self.flow, node, self.kinds), size
+        return None
+
+    def kept(self, node: Node, position: int) -> list[int]:
+        """Scratch is laid out like the loops that write it: those from `position` on that are not reduced."""
+        axes = self.flow[node].axes
+        return [k for k in range(position, len(axes)) if not axes[k].reduced]
+
+    def in_scratch(self, node: Node, place: Shape | None = None) -> Size:
+        return offset_of(self.flow[node], self.kept(node, self.flow[node].store), place)
+
+    def in_accumulator(self, node: Node) -> Expr:
+        return index(offset_of(self.flow[node], self.kept(node, self.flow[node].first_reduced)))
+
+    def predicates(self, node: Node, skip_reduced: bool = False) -> list[Size]:
+        """What is negative where the loops reach past the stage's elements."""
+        return list(resolve(self.flow[node].axes, skip_reduced)[1])
 
     def block(self, tree: Tree, depth: int) -> Block:
         body: list[Statement] = []
@@ -176,11 +210,17 @@ class _Lowering:
         pipeline = Pipeline(max(versions), tuple(max(versions) - n for n in versions)) if versions else None
         body: list[Statement] = []
         for siblings in nests:
-            body += self.around(siblings[0], sum(map(self.initialise, siblings), ()))
+            body += self.start(siblings)
         body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1), pipeline)
         for siblings in nests:
-            body += self.around(siblings[0], sum(map(self.finish, siblings), ()))
+            body += self.end(siblings)
         return tuple(body)
+
+    def start(self, siblings: tuple[Node, ...]) -> Block:
+        return self.around(siblings[0], sum(map(self.initialise, siblings), ()))
+
+    def end(self, siblings: tuple[Node, ...]) -> Block:
+        return self.around(siblings[0], sum(map(self.finish, siblings), ()))
 
     def loop(self, node: Node, depth: int, body: Block, pipeline: Pipeline | None = None) -> Block:
         extent = self.flow[node].axes[depth].extent
@@ -188,24 +228,24 @@ class _Lowering:
             return body
         return live(For(loop_variable(depth, extent), extent, self.kinds[node][depth], body, None, pipeline))
 
-    def around(self, node: Node, body: Block) -> Block:
-        """`body` for every element of a reduction's accumulator."""
+    def around(self, node: Node, body: Block, *, padding: bool = False) -> Block:
+        """`body` for every element of a reduction's accumulator, and perhaps for its `padding`."""
         nest = self.flow[node]
-        body = guarded(body, list(resolve(nest.axes, skip_reduced=True)[1]))
+        body = guarded(body, [] if padding else self.predicates(node, skip_reduced=True))
         for depth in reversed(range(nest.first_reduced, len(nest.axes))):
             if not nest.axes[depth].reduced:
                 body = self.loop(node, depth, body)
         return body
 
     def initialise(self, node: Node) -> Block:
-        at = index(_offset(self.flow[node], self.flow[node].first_reduced))
+        at = self.in_accumulator(node)
         pairs = zip(self.accumulators[node], self.folds[node].neutral, strict=False)
         return tuple(Store(buffer, at, neutral, None, node.line) for buffer, neutral in pairs)
 
     def finish(self, node: Node) -> Block:
         nest = self.flow[node]
         assert isinstance(nest.op, Reduce)
-        at = index(_offset(nest, nest.first_reduced))
+        at = self.in_accumulator(node)
         owner = node if nest.partial else self.flow.leader(node)
         state: State = tuple(load(buffer, at) for buffer in self.accumulators[owner])
         if not nest.partial:
@@ -214,7 +254,7 @@ class _Lowering:
 
     def store(self, node: Node, values: State) -> Block:
         nest = self.flow[node]
-        targets = [(buffer, _offset(nest, nest.store)) for buffer in self.scratch.get(node, ())]
+        targets = [(buffer, self.in_scratch(node)) for buffer in self.scratch.get(node, ())]
         if node in self.arguments:
             known = resolve(nest.axes)[0]
             dims = result_dimensions(nest.op, len(node.shape), len(nest.dims))
@@ -245,9 +285,9 @@ class _Lowering:
                 value = self.evaluate(node, reads)[0].cast(combine.neutral[0].dtype)
                 state = REDUCTIONS[nest.op.name].start(value, index(position))
             state = tuple(part.cast(like.dtype) for part, like in zip(state, combine.neutral, strict=True))
-            at = index(_offset(nest, nest.first_reduced))
+            at = self.in_accumulator(node)
             body = (Accumulate(combine, self.accumulators[node], at, state, None, node.line),)
-        return guarded(body, list(resolve(nest.axes)[1]))
+        return guarded(body, self.predicates(node))
 
     def evaluate(self, stage: Node, elements: list[Element]) -> list[Expr]:
         """The elements as expressions of `stage`'s loop variables, with recomputed values written out."""
@@ -272,8 +312,8 @@ class _Lowering:
             buffers: tuple[Buffer, ...] = (self.arguments[element.node],)
             at = substitute(dot(element.point, self.strides[element.node]), point)
         else:
-            nest, buffers = self.flow[element.node], self.scratch[element.node]
-            at = _offset(nest, nest.store, self.flow.locate(stage, element))
+            buffers = self.scratch[element.node]
+            at = self.in_scratch(element.node, self.flow.locate(stage, element))
         mask = None
         for guard in element.guards:
             mask = both(mask, holds(substitute(guard, point)))
@@ -307,13 +347,12 @@ def _pick(pieces: list[Expr], first: int, reached: Callable[[int], Expr]) -> Exp
     return fold(select(reached(first + half), high, low, lazy=True))
 
 
-def _extent(nest: Nest, position: int) -> Size:
-    return product(axis.extent for axis in nest.axes[position:] if not axis.reduced)
+def extent_of(nest: Nest, kept: Sequence[int]) -> Size:
+    return product(nest.axes[k].extent for k in kept)
 
 
-def _offset(nest: Nest, position: int, place: Shape | None = None) -> Size:
-    """Scratch is laid out like the loops that write it: those from `position` on that are not reduced."""
-    kept = [k for k in range(position, len(nest.axes)) if not nest.axes[k].reduced]
+def offset_of(nest: Nest, kept: Sequence[int], place: Shape | None = None) -> Size:
+    """Where `place`, or else the loops' own iteration, lies in a buffer with the axes `kept`."""
     indices = [loop_index(k, nest.axes[k].extent) if place is None else place[k] for k in kept]
     return dot(indices, dense_strides(tuple(nest.axes[k].extent for k in kept)))
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 from plait.base.errors import ScheduleError
-from plait.base.sizes import Poly, Size, exact_quotient
+from plait.base.sizes import Poly, Size, at_most, exact_quotient
 from plait.graph.ir import Graph, Node
 from plait.loops.expr import Memory
 from plait.loops.ir import Kind
@@ -45,6 +45,8 @@ class Scheduler:
         self.flow = Flow(fusion)
         self.steps: list[Step] = []
         self.size_of: Callable[[Any], Any] = lambda value: value  # for extents as the user holds them
+        self.trusting = False
+        """The same calls are accepted for the real sizes before each use, so `pad` need prove nothing."""
         self._stages: dict[Node, Stage] = {}
 
     def __getitem__(self, node: Node) -> Stage:
@@ -181,6 +183,15 @@ class Stage:
             raise self._error(f"{extent} does not divide axis {axis} of extent {self.axes[axis].extent}")
         with self._scheduler.step(self, "unflatten", axis, extent):
             transforms.split(self._flow, self._node, axis, extent, inner=True, fixed=False)
+        return self
+
+    def pad(self, axis: int, extent: int) -> Stage:
+        """Lengthen an axis to `extent`, with iterations that do nothing."""
+        axis, extent = self._axis(axis), self._integer(extent, "extent")
+        if extent < 1 or not (self._scheduler.trusting or at_most(self.axes[axis].extent, extent)):
+            raise self._error(f"axis {axis} of extent {self.axes[axis].extent} cannot be padded to {extent}")
+        with self._scheduler.step(self, "pad", axis, extent):
+            transforms.pad(self._flow, self._node, axis, extent)
         return self
 
     def merge(self, axis: int) -> Stage:

@@ -66,6 +66,13 @@ def split(flow: Flow, node: Node, number: int, factor: Size, *, inner: bool, fix
     set_axes(flow, node, [*old[:number], *parts, *old[number + 1 :]])
 
 
+def pad(flow: Flow, node: Node, number: int, extent: int) -> None:
+    old, axis = flow[node].axes, _serial(flow, node, number)
+    set_axes(
+        flow, node, [*old[:number], Axis(axes.pad(axis.origin, extent), axis.reduced), *old[number + 1 :]]
+    )
+
+
 def merge(flow: Flow, node: Node, number: int) -> None:
     old = flow[node].axes
     if number + 1 == len(old):

@@ -1,0 +1,83 @@
+"""Schedules all stages of a fusion by one layout, and falls back to a plainer one where that fails."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from plait.auto.gpu.choose import layouts
+from plait.auto.gpu.layout import Layout
+from plait.auto.gpu.loads import Load, read_again, whole_loads
+from plait.auto.gpu.nests import Nest
+from plait.auto.groups import Group
+from plait.auto.heuristics import batches_of, group_of
+from plait.auto.tiling import transposed_run
+from plait.base.errors import ScheduleError
+from plait.base.sizes import at_most
+from plait.cuda.placement import place
+from plait.cuda.target import RESERVED_SHARED, Gpu
+from plait.graph.ir import Graph
+from plait.schedule.schedule import Scheduler
+from plait.schedule.threads import lower_to_threads
+
+
+def gpu_schedule(fusion: Graph, gpu: Gpu) -> Scheduler:
+    group = group_of(fusion)
+    *better, plain = layouts(group, gpu)
+    for layout in better:
+        with suppress(ScheduleError):
+            if _fits(s := _schedule(fusion, group, layout, cached=True), layout, gpu):
+                return s
+    for cached in (True, False):
+        with suppress(ScheduleError):
+            return _schedule(fusion, group, plain, cached=cached)
+    # It could not be proved that each block reads only its own results, so all must be resident.
+    return _schedule(
+        fusion, group, replace(plain, blocks=plain.blocks or gpu.processors // plain.parts), cached=False
+    )
+
+
+def _fits(s: Scheduler, layout: Layout, gpu: Gpu) -> bool:
+    each = max(-(-layout.blocks * layout.parts // gpu.processors), 1)
+    most = min(gpu.shared_per_block, gpu.shared_per_processor // each - RESERVED_SHARED)
+    return at_most(place(lower_to_threads(s.flow).kernel.body).shared_bytes, most)
+
+
+def _loads(group: Group, layout: Layout) -> list[Load]:
+    """Those that get a stage: to turn a tile, to be in flight together, or to be kept for a later pass."""
+    if layout.form == "transpose" and (run := transposed_run(group)):
+        return [load for load in whole_loads(group) if load.access.stride(run.factors(load.member)[-1]) == 1]
+    if layout.keep == "shared":
+        return read_again(group)[0]
+    return whole_loads(group) if layout.keep == "registers" else []
+
+
+def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> Scheduler:
+    """Raises `ScheduleError` if blocks would have to wait for each other, but may be too many for that."""
+    s = Scheduler(fusion)
+    for node in fusion.nodes:
+        if node.args and node not in group.members:
+            s[node].recompute()
+    caches = {load: s[load.node].cache_after() for load in (_loads(group, layout) if cached else ())}
+    for load, cache in caches.items():
+        Nest(cache, [load.member], group, layout).schedule(transposed=True)
+    for batch in batches_of(group):
+        if len(batch) > len(s[batch[0]].siblings):
+            s.group_reductions(s[node] for node in batch)
+        if group.members[batch[0]].size:
+            Nest(s[batch[0]], batch, group, layout).schedule()
+    s.inline_most()
+    if group.shared:
+        # These change nothing, but a general kernel in which they fail is not used.
+        for stage in (*caches.values(), *([] if layout.is_bounded else map(s.__getitem__, group.members))):
+            if stage.consumers:
+                stage.inline_at(1)
+    kept = list(caches.values())
+    if layout.keep == "shared":
+        kept += [s[node] for node in read_again(group)[1] if node not in s.flow.outputs]
+        for stage in kept:
+            stage.set_memory("shared")
+    # What is kept is loaded within the first pass, so that its loads overlap that one's arithmetic.
+    for stage in kept if layout.keep == "shared" or (layout.form == "columns" and group.passes > 1) else ():
+        stage.compute_with(-1, best_effort=True)
+    return s
