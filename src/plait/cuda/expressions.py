@@ -155,9 +155,11 @@ class Expressions(ABC):
     def holds(self, margin: Size) -> str:
         self.indices.magnitude(margin)
         below = sum((Poly({m: -c}) for m, c in terms(margin).items() if m and c < 0), 0)
-        if below == 0:
-            return f"({bare(self.indices.text(margin))} >= 0)"
-        return f"({bare(self.indices.text(below))} < {bare(self.indices.text(margin + below + 1))})"
+
+        def side(size: Size) -> str:  # `&` binds less tightly than a comparison
+            return self.indices.text(size) if as_atom(size) else bare(self.indices.text(size))
+
+        return f"({side(margin)} >= 0)" if below == 0 else f"({side(below)} < {side(margin + below + 1)})"
 
     def branch(self, expr: Expr) -> Value:
         names = [self.text.names.fresh("chosen") for _ in range(expr.lanes)]
