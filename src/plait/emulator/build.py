@@ -40,7 +40,6 @@ _KERNEL = (
     *("-fno-stack-protector", "-fstack-usage", "-nostdinc", "-Werror=return-type"),
     "-fsanitize=integer-divide-by-zero,signed-integer-overflow,shift-exponent,float-cast-overflow,bounds",
 )
-_COUNTING = ("-DPLAIT_COUNTING", "-fsanitize-coverage=trace-pc")
 # A kernel needs only the mathematical library, and the linker is slow to read the others.
 _LINK = ("-shared",) if sys.platform == "darwin" else ("-shared", "-nostdlib", "-lm")
 
@@ -51,7 +50,7 @@ class Kernel:
     def __init__(self, source: str, unmet: int, counting: bool) -> None:
         self.source = source
         self._lines: dict[int, int | None] = {}
-        self._flags = (*_COMMON, *_KERNEL, f"-DPLAIT_UNMET={unmet}ull", *(_COUNTING if counting else ()))
+        self._flags = (*_COMMON, *_KERNEL, f"-DPLAIT_UNMET={unmet}ull", *(_tracing() if counting else ()))
         entry = _cached(self._build, source, *self._flags)
         self.frame_bytes = int.from_bytes(entry[:8], "little")
         if self.frame_bytes > LOCAL_BYTES + _TEMPORARIES:
@@ -134,7 +133,14 @@ def _compiler() -> list[str]:
     )
 
 
-def _run(folder: Path, *arguments: str) -> None:
+def _tracing() -> tuple[str, ...]:
+    """Flags for a call in every basic block. Clang would leave out those that others imply."""
+    with _folder() as folder:
+        is_clang = "__clang__" in _run(folder, "-dM", "-E", "-x", "c++", os.devnull)
+    return "-DPLAIT_COUNTING", "-fsanitize-coverage=trace-pc" + ",no-prune" * is_clang
+
+
+def _run(folder: Path, *arguments: str) -> str:
     command = _compiler()
     done = subprocess.run(
         [*command, *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
@@ -143,6 +149,7 @@ def _run(folder: Path, *arguments: str) -> None:
         raise DeviceError(
             f"{shlex.join(command)} could not compile for the emulator:\n{done.stderr[:4000].rstrip()}"
         )
+    return done.stdout
 
 
 def _output(*command: str | Path) -> str:

@@ -66,8 +66,15 @@ PLAIT_FUNCTION void atomic_add(f32* at, f32 value) { atomicAdd(at, value); }
 PLAIT_FUNCTION void atomic_add(f64* at, f64 value) { atomicAdd(at, value); }
 
 // Each gives the old value, and stores `value` if that was `expected`.
-PLAIT_FUNCTION u32 compare_and_swap(u32* at, u32 expected, u32 value) { return atomicCAS(at, expected, value); }
-PLAIT_FUNCTION u16 compare_and_swap(u16* at, u16 expected, u16 value) { return atomicCAS(at, expected, value); }
+PLAIT_FUNCTION u32 compare_and_swap(u32* at, u32 expected, u32 value) {
+    return atomicCAS(at, expected, value);
+}
+
+PLAIT_FUNCTION u16 compare_and_swap(u16* at, u16 expected, u16 value) {
+    return atomicCAS(at, expected, value);
+}
+
+// There is no instruction for a byte. This swaps its word, and leaves the other three as it finds them.
 PLAIT_FUNCTION u8 compare_and_swap(u8* at, u8 expected, u8 value) {
     u32* word = reinterpret_cast<u32*>(at - (reinterpret_cast<u64>(at) & 3));
     const u32 shift = (reinterpret_cast<u64>(at) & 3) * 8, mask = 0xFFu << shift;
@@ -122,7 +129,7 @@ template <int InFlight> PLAIT_FUNCTION void wait_group() {
 
 // Tensor cores. All 32 lanes call these.
 
-// Four 8x8 matrices of 16-bit elements from shared memory. Lane 8m + r gives the address of row r of matrix m.
+// Four 8x8 matrices of 16-bit elements from shared memory. Lane 8m + r points to row r of matrix m.
 PLAIT_FUNCTION Pack<u32, 4> load_matrices(const void* row) {
     Pack<u32, 4> r;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -15,8 +15,9 @@ namespace emulator {
 
 // `counts.py` has these in the same order.
 enum Operation {
-    GLOBAL_LOAD, GLOBAL_STORE, GLOBAL_ATOMIC, SHARED_LOAD, SHARED_STORE, SHARED_ATOMIC, CP_ASYNC, LDMATRIX, MMA,
-    SHFL, BARRIER, GRID_BARRIER, OPERATIONS, BASIC_BLOCK = OPERATIONS
+    GLOBAL_LOAD, GLOBAL_STORE, GLOBAL_ATOMIC, SHARED_LOAD, SHARED_STORE, SHARED_ATOMIC,
+    CP_ASYNC, LDMATRIX, MMA, SHFL, BARRIER, GRID_BARRIER,
+    BASIC_BLOCK  // only in traces
 };
 
 struct Event {
@@ -25,6 +26,11 @@ struct Event {
     u32 shared, site;    // an offset; a place in the source
     u8 operation, width, moved;
 };
+
+// One load may reach shared memory in some lanes and global memory in others.
+inline bool in_step(const Event& a, const Event& b) {
+    return a.place == b.place && a.operation == b.operation;
+}
 
 struct Row {
     u64 operation, width, site, instructions, bytes, sectors, bank_conflicts;
@@ -74,7 +80,8 @@ class Counts {
     void trace(u32 thread, const Event& event) { traces[thread].push_back(event); }
 
     Row& row(u32 operation, u32 width, u32 site) {
-        const auto [found, fresh] = numbers.try_emplace(u64(site) << 16 | operation << 8 | width, rows.size());
+        const u64 key = u64(site) << 16 | operation << 8 | width;
+        const auto [found, fresh] = numbers.try_emplace(key, rows.size());
         if (fresh) rows.push_back({operation, width, site});
         return rows[found->second];
     }
@@ -98,7 +105,7 @@ class Counts {
             }
             if (!first) break;
             for (u32 lane = 0; lane < WARP; ++lane) {
-                if (lanes[lane] && lanes[lane]->place == first->place && lanes[lane]->operation == first->operation) {
+                if (lanes[lane] && in_step(*lanes[lane], *first)) {
                     ++next[lane];
                 } else {
                     lanes[lane] = nullptr;

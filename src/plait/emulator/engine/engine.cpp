@@ -26,12 +26,13 @@ void trace(Thread& thread, void* frame, Event event) {
     thread.launch->counts->trace(thread.index, event);
 }
 
-// `operation` is the one for global memory.
-bool access(Thread& thread, void* frame, u32 site, Touch touch, Operation operation, const void* at, u32 bytes) {
+// Gives whether the access is to shared memory. `global` is how it counts otherwise.
+bool access(Thread& thread, void* frame, u32 site, Touch touch, Operation global, const void* at, u8 bytes) {
     const bool shared = check({thread, site, touch, u64(at), bytes});
     if (thread.launch->counts) {
-        const u8 kind = operation + (shared ? SHARED_LOAD - GLOBAL_LOAD : 0);
-        trace(thread, frame, {0, u64(at), u32(u64(at) - thread.launch->shared.start), site, kind, u8(bytes), u8(bytes)});
+        const u8 operation = global + (shared ? SHARED_LOAD - GLOBAL_LOAD : 0);
+        const u32 offset = u64(at) - thread.launch->shared.start;
+        trace(thread, frame, {0, u64(at), offset, site, operation, bytes, bytes});
     }
     return shared;
 }
@@ -58,7 +59,8 @@ void atomic(PLAIT_CALLER, Atomic kind, void* at, void* value, const void* expect
     // Otherwise nothing could come between two tries, and a loop of them would never have to go round.
     if (kind == COMPARE_AND_SWAP) give_way(thread_of(frame));
     primitive(frame, file, line, [&](Thread& thread, u32 site) {
-        update(kind, access(thread, frame, site, UPDATE, GLOBAL_ATOMIC, at, bytes), at, value, expected, bytes);
+        const bool shared = access(thread, frame, site, UPDATE, GLOBAL_ATOMIC, at, bytes);
+        update(kind, shared, at, value, expected, bytes);
     });
 }
 
@@ -78,7 +80,7 @@ void grid_barrier(PLAIT_CALLER, u8* counter) {
             const bool shared = check({thread, site, UPDATE, u64(counter), 4});
             if (!launch.counter) launch.counter = counter;
             if (shared || counter != launch.counter || *(u32*)counter % (1u << 31)) {
-                fail(false, site, NOWHERE, "All blocks must use one word of global memory, which starts at zero.",
+                fail(false, site, NOWHERE, "All blocks must share one zeroed word of global memory.",
                      "%s brings a grid barrier a bad counter", name_of(thread).chars);
             }
         }
@@ -127,7 +129,8 @@ void undefined(PLAIT_CALLER, const char* what) {
 
 void basic_block(void* frame) {
     Thread& thread = thread_of(frame);
-    if (!attempt(*thread.launch, [&] { trace(thread, frame, {0, 0, 0, NOWHERE, BASIC_BLOCK}); })) suspend(thread);
+    const Event entered = {0, 0, 0, NOWHERE, BASIC_BLOCK};
+    if (!attempt(*thread.launch, [&] { trace(thread, frame, entered); })) suspend(thread);
 }
 
 constexpr Engine ENGINE = {

@@ -100,7 +100,8 @@ class Stacks {
 
     void grow() {
         bases.reserve(1024);
-        void* mapped = mmap(nullptr, 2 * STACK_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+        const int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+        void* mapped = mmap(nullptr, 2 * STACK_BYTES, PROT_NONE, flags, -1, 0);
         if (mapped == MAP_FAILED) throw std::bad_alloc();
         const u64 before = -u64(mapped) % STACK_BYTES;
         u8* base = (u8*)mapped + before;

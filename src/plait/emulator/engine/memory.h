@@ -65,7 +65,7 @@ inline u32 block_of(const Launch& launch, Stamp stamp) {
     return launch.turns[k].block;
 }
 
-[[noreturn]] __attribute__((cold)) inline void report_race(const Access& access, const Region& region, Stamp past) {
+[[noreturn]] inline void report_race(const Access& access, const Region& region, Stamp past) {
     const Launch& launch = *access.thread.launch;
     const Text present = describe(access, region);
     if (past.touch == IN_FLIGHT) {
@@ -73,8 +73,9 @@ inline u32 block_of(const Launch& launch, Stamp stamp) {
              "%s while a copy to there by thread %u is in flight", present.chars, u32(past.thread));
     }
     const u32 block = block_of(launch, past);
-    fail(true, access.site, past.site, nullptr, "%s, which thread %u of block %u %s with no %sbarrier between",
-         present.chars, u32(past.thread), block, PAST_VERBS[past.touch], block == launch.block->index ? "" : "grid ");
+    const char* missing = block == launch.block->index ? "barrier" : "grid barrier";
+    fail(true, access.site, past.site, nullptr, "%s, which thread %u of block %u %s with no %s between",
+         present.chars, u32(past.thread), block, PAST_VERBS[past.touch], missing);
 }
 
 // Holds the access against those before it, and records it.
@@ -84,9 +85,10 @@ inline void watch(const Access& access, const Region& region) {
     if (!shared && !launch.watched[&region - launch.regions]) return;
     const Stamp stamp = {launch.clock.now, access.thread.index, u64(access.touch), access.site};
     const bool needs_value = shared && (access.touch == READ || access.touch == UPDATE);
-    for (Cell& cell : (shared ? launch.block->shadow : launch.global_shadow).cells(access.address, access.bytes)) {
+    Shadow& shadow = shared ? launch.block->shadow : launch.global_shadow;
+    for (Cell& cell : shadow.cells(access.address, access.bytes)) {
         if (needs_value && cell.write.touch == NEVER) {
-            fail(true, access.site, NOWHERE, "If another thread is to write there first, a barrier is missing.",
+            fail(true, access.site, NOWHERE, "If another thread is to write there, a barrier is missing.",
                  "%s, where nothing has been written", describe(access, region).chars);
         }
         if (const Stamp* past = cell.visit(stamp, launch.clock)) report_race(access, region, *past);

@@ -86,8 +86,8 @@ inline bool wait_together(const Thread& a, const Thread& b) {
                                                : "All threads of the grid must reach the same one.";
     const Text other = b.state == EXITED ? text("has exited") : text("waits elsewhere, at %s", what(b));
     fail(false, a.site, b.state == EXITED ? NOWHERE : b.site, all,
-         "divergence: thread %u of block %u waits at %s, but thread %u of block %u %s", a.index, a_block, what(a),
-         b.index, b_block, other.chars);
+         "divergence: thread %u of block %u waits at %s, but thread %u of block %u %s", a.index, a_block,
+         what(a), b.index, b_block, other.chars);
 }
 
 inline void count_collective(Launch& launch, const Thread* lanes, const Operands* operands) {
@@ -120,8 +120,8 @@ inline void arrive(Thread& thread) {
     const u32 first = thread.index / WARP * WARP, block = launch.block->index;
     if (first + WARP > launch.threads) {
         fail(false, thread.site, NOWHERE, "Give the block a multiple of 32 threads.",
-             "%s reaches %s in a warp of only %llu lanes", name_of(thread).chars, COLLECTIVES[thread.collective],
-             launch.threads - first);
+             "%s reaches %s in a warp of only %llu lanes", name_of(thread).chars,
+             COLLECTIVES[thread.collective], launch.threads - first);
     }
     if (++launch.arrived[first / WARP] < WARP) return;
     launch.arrived[first / WARP] = 0;
@@ -222,7 +222,10 @@ inline void begin_block(Launch& launch) {
 // Gives false at the end of the launch.
 inline bool next_block(Launch& launch) {
     const Thread& stopped = launch.block->threads[0];
-    if (launch.blocks_begun == 1) launch.first_to_stop = &stopped, launch.first_to_stop_in = launch.block->index;
+    if (launch.blocks_begun == 1) {
+        launch.first_to_stop = &stopped;
+        launch.first_to_stop_in = launch.block->index;
+    }
     if (!wait_together(*launch.first_to_stop, stopped)) {
         report_divergence(*launch.first_to_stop, launch.first_to_stop_in, stopped, launch.block->index);
     }

@@ -71,7 +71,9 @@ class Sites {
         return file == own_file && u32(line) < LISTED ? line : list(frame, file, line);
     }
 
-    Site operator[](u32 number) const { return number < LISTED ? Site{"kernel.cu", number} : listed[number - LISTED]; }
+    Site operator[](u32 number) const {
+        return number < LISTED ? Site{"kernel.cu", number} : listed[number - LISTED];
+    }
 
   private:
     static constexpr u32 LISTED = 1 << (SITE_BITS - 1);

@@ -8,8 +8,7 @@ template <class... Parameters> struct Call {
 };
 
 template <class... Parameters> PLAIT_PRIMITIVE void call(void (*)(Parameters...), const u64* next) {
-    static_assert(((sizeof(Parameters) == 8) && ...), "each parameter must be a pointer or a 64-bit integer");
-    Call<Parameters...>{(Parameters)*next++...};  // Braces evaluate from left to right.
+    Call<Parameters...>{bit_cast<Parameters>(*next++)...};  // Braces evaluate from left to right.
 }
 
 template <class... Parameters> constexpr u64 count(void (*)(Parameters...)) { return sizeof...(Parameters); }
@@ -29,10 +28,11 @@ extern "C" const u64 plait_parameters = emulator::count(kernel);
 
 // The compiler declares the hooks itself, in ways that vary, so these take only their symbols.
 #define PLAIT_QUOTE(text) #text
-#define PLAIT_SYMBOL(prefix, name) asm(PLAIT_QUOTE(prefix) name)
+#define PLAIT_PREFIXED(prefix, name) asm(PLAIT_QUOTE(prefix) name)
+#define PLAIT_SYMBOL(name) PLAIT_PREFIXED(__USER_LABEL_PREFIX__, name)
 
 #define PLAIT_CHECK(name, what)                                                                              \
-    void plait_##name(const emulator::Location*) PLAIT_SYMBOL(__USER_LABEL_PREFIX__, "__ubsan_handle_" #name); \
+    void plait_##name(const emulator::Location*) PLAIT_SYMBOL("__ubsan_handle_" #name);                    \
     PLAIT_UNTRACED void plait_##name(const emulator::Location* at) {                                         \
         PLAIT_HERE->engine->undefined(__builtin_frame_address(0), at->file, at->line, what);                 \
     }
@@ -46,6 +46,6 @@ PLAIT_CHECK(mul_overflow, "overflows a signed integer")
 PLAIT_CHECK(negate_overflow, "overflows a signed integer")
 
 #ifdef PLAIT_COUNTING
-void plait_basic_block() PLAIT_SYMBOL(__USER_LABEL_PREFIX__, "__sanitizer_cov_trace_pc");
+void plait_basic_block() PLAIT_SYMBOL("__sanitizer_cov_trace_pc");
 PLAIT_UNTRACED void plait_basic_block() { PLAIT_HERE->engine->basic_block(__builtin_frame_address(0)); }
 #endif

@@ -43,7 +43,9 @@ struct Index {
 template <class T, int N> struct Local {
     T element[N];
     PLAIT_UNTRACED T& operator[](const emulator::Index& i) {
-        if (u64(i.value) >= N) PLAIT_HERE->engine->bad_index(__builtin_frame_address(0), i.file, i.line, i.value, N);
+        if (u64(i.value) >= N) {
+            PLAIT_HERE->engine->bad_index(__builtin_frame_address(0), i.file, i.line, i.value, N);
+        }
         return *(element + i.value);
     }
 };
