@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
-from emulating import BF16, aligned, source_of, zeros
+from emulating import BF16, aligned, emulate, zeros
 
 
 @dataclass
@@ -28,8 +28,11 @@ class Case:
         outputs = {name: zeros(value.shape, value.dtype) for name, value in self.expected.items()}
         return outputs | {name: aligned(value) for name, value in (self.inputs | self.initial).items()}
 
-    def source(self):
-        return source_of(self.body, self.arrays())
+    def emulated(self, gpu, seed=0):
+        arrays, options = self.arrays(), {"cooperative": self.cooperative, "gpu": gpu, "seed": seed}
+        grid = {"blocks": self.blocks, "threads": self.threads, "shared": self.shared}
+        emulate(self.body, options=options, **grid, **arrays)
+        return arrays
 
     def assert_same(self, found, expected):
         for name in self.expected:

@@ -8,20 +8,11 @@ from primitives import CASES, CUTE_A, CUTE_B, CUTE_C, places, product_case
 from plait.cuda.target import SM80, SM90
 
 
-def results(case, gpu=SM80, seed=0):
-    arrays = case.arrays()
-    options = {"cooperative": case.cooperative, "gpu": gpu, "seed": seed}
-    emulate(
-        case.body, blocks=case.blocks, threads=case.threads, shared=case.shared, options=options, **arrays
-    )
-    return arrays
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_primitive(name):
     case = CASES[name]()
     for gpu, seed in ((SM80, 0), (SM90, 1)):
-        case.assert_same(results(case, gpu, seed), case.expected)
+        case.assert_same(case.emulated(gpu, seed), case.expected)
 
 
 @pytest.mark.parametrize(("layout", "size"), [(CUTE_A, 256), (CUTE_B, 128), (CUTE_C, 128)])
@@ -48,7 +39,7 @@ def test_mma_is_no_more_accurate_than_the_hardware(c, products, on_sm80, on_sm90
     a, b = a.astype(np.float16), np.full((1, 8, 16), 2**-14, np.float16)
     for gpu, expected in ((SM80, on_sm80), (SM90, on_sm90)):
         case = product_case(a, b, np.full((1, 16, 8), c), np.full((1, 16, 8), expected))
-        case.assert_same(results(case, gpu), case.expected)
+        case.assert_same(case.emulated(gpu), case.expected)
 
 
 def order_of_arrival(seed):
@@ -108,9 +99,7 @@ def test_fresh_shared_memory_and_the_target_of_a_copy_are_poison():
 
 
 def test_a_copy_of_no_bytes_reads_nothing():
-    body = (
-        "copy_async<4>(s, (void*)16, 0); commit_group(); wait_group<0>(); store(y, load(s) + 2);"
-    )
+    body = "copy_async<4>(s, (void*)16, 0); commit_group(); wait_group<0>(); store(y, load(s) + 2);"
     emulate(body, threads=1, shared=4, y=(y := zeros(1)))
     assert y[0] == 2
 
