@@ -13,6 +13,7 @@ from plait.cpu.target import Target
 from plait.cpu.tiles import expand_tiles
 from plait.cuda.backend import prepare
 from plait.cuda.target import Gpu
+from plait.cuda.tiles import distribute
 from plait.graph.ir import Graph, Node
 from plait.loops.ir import For, Kernel, walk
 from plait.loops.passes import run_passes
@@ -37,9 +38,7 @@ def choose_schedule(fusion: Graph, target: Machine) -> Scheduler:
 
 def tile_loops(kernel: TileKernel, target: Machine) -> Kernel:
     if isinstance(target, Gpu):
-        from plait.cuda.tiles import distribute
-
-        return prepare(distribute(run_pipelines(lower_tiles(kernel, None, in_place=False)), target), target)
+        return prepare(distribute(run_pipelines(lower_tiles(kernel, target, in_place=False))), target)
     loops = lower_tiles(kernel, target, in_place=not target.simulated)
     return _for_target(loops, target, lambda k: k if target.simulated else expand_tiles(k, target))
 

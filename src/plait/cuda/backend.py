@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from plait.base.errors import ScheduleError
 from plait.base.sizes import bounds
+from plait.cuda.banks import choose_swizzles
 from plait.cuda.barriers import insert_barriers
 from plait.cuda.codegen import emit
 from plait.cuda.ir import DeviceKernel, ThreadProgram, block_symbol, thread_symbol
@@ -62,7 +63,7 @@ def prepare(program: ThreadProgram, gpu: Gpu) -> DeviceKernel:
         blocks=blocks,
         blocks_per_processor=max(resident, program.blocks_per_processor),
         offsets=placement.offsets,
-        swizzles=program.swizzles,
+        swizzles=choose_swizzles(body, thread_symbol(threads)),
         shared_bytes=placement.shared_bytes,
         workspace_bytes=placement.workspace_bytes or COUNTER_BYTES * cooperative,
         cooperative=cooperative,

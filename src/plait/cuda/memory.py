@@ -86,6 +86,7 @@ class Memory(Expressions):
         """How many neighbouring lanes can move together."""
         if not isinstance(at, Index) or at.stride != 1:
             return 1
+        proved |= buffer in self.kernel.swizzles  # its neighbours are together only within a chunk
         width = math.gcd(lanes, WIDEST_ACCESS // buffer.dtype.itemsize)
         while width > 1 and (
             (needed := self.indices.multiples(at.base, width)) is None or (needed and proved)
@@ -147,6 +148,8 @@ class Memory(Expressions):
         if expr.name == "exchange":
             value, mask = (bare(self.value(arg).lane(0)) for arg in expr.args)
             return Value([self.text.constant(kind, f"exchange<{kind}>({value}, {mask})", pure=False)])
+        if expr.name == "pair":  # of halves, in one register
+            return Value([f"pair({', '.join(bare(self.value(arg).lane(0)) for arg in expr.args)})"], False)
         if expr.name.startswith("load_matrices"):  # its operand only names the row
             (row,) = expr.args
             assert isinstance(row, Load)

@@ -65,7 +65,7 @@ class Text:
         self.line: Line | None = None
 
     def say(self, text: str) -> None:
-        self.lines.append("    " * self.depth * (not text.startswith("#")) + text)
+        self.lines.append("    " * self.depth + text)
 
     def cite(self, line: Line | None) -> None:
         if line is not None and line != self.line:

@@ -2,6 +2,8 @@
 
 Each program takes a block of queries through all keys. Its tiles are transposed, so that vectors run along
 the queries: a maximum or a sum over the keys then never crosses lanes, and keys and values are read in place.
+On a GPU a transpose costs nothing, and each product is turned round: a warp then has whole queries, so their
+weights are the next product's left factor in the very registers that they lie in.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import numpy as np
 
 import plait.lang as pl
 from plait.auto.anchors import guess
-from plait.base.dtypes import F32, F64, DType
+from plait.base.dtypes import F32, F64, HALVES, DType
 from plait.base.sizes import Shape, Size, cdiv, exact_quotient, product
 from plait.cpu.target import Target
 from plait.graph.ir import Map, Node
@@ -31,6 +33,7 @@ _WIDEST = 256  # features or columns in a tile: more are taken in turns
 _KEYS, _FEW_KEYS = 64, 16
 _FEW_QUERIES = 4  # these would leave most lanes idle, so their products run along features and columns
 _MANY_QUERIES = 256  # so many keys usually come with them that reading those less often pays
+_NARROW_GAIN = 2.0**-10  # brings the greatest weight, 2**24, into the range of float16
 _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 
 
@@ -45,6 +48,7 @@ class AttentionShape:
     columns: Size
     dtype: DType
     wide: DType
+    values: DType
 
 
 class Blocks(NamedTuple):
@@ -53,6 +57,7 @@ class Blocks(NamedTuple):
     features: int
     columns: int
     turns: bool  # whether the features may not fit in one tile
+    stages: int = 0  # on a GPU, where the products have the queries as their rows, at least 1
 
 
 class Hooks(Protocol):
@@ -111,9 +116,9 @@ def attention(shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
         first = left == 2
         result = np.where(first, acc / total.astype(shape.wide), np.where(np.isfinite(earlier), earlier, acc))
         again = first & (~np.isfinite(result) & (total > 0) & program.inside()).any()
-        return np.where(again, 1, 0), top, 1 / total, result
+        return np.where(again, 1, 0), top, program.gain / total, result
 
-    start = [pl.constant((), "int64", 2), top, pl.constant(row, shape.dtype, 1), result]
+    start = [pl.constant((), "int64", 2), top, pl.constant(row, shape.dtype, program.gain), result]
     result = pl.while_loop(lambda left, *_: left > 0, sweep, start)[-1]
     hooks.finish(program.batch, program.query, program.column, result.T)
 
@@ -129,7 +134,10 @@ class _Program:
         self.batch = unravel(pl.program_id(0), shape.batch)
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
-        self.q = +self.load_q(0)
+        self.q = self.load_q(0) if blocks.stages else +self.load_q(0)
+        # Tensor cores take half-precision weights, whose range only shifted ones are sure to fit.
+        self.narrow = bool(blocks.stages) and shape.values in HALVES and hooks.shifted
+        self.gain = _NARROW_GAIN if self.narrow else 1
         self.skips = hooks.masking is not None and not blocks.turns
         if self.skips and hooks.masking == "added":
             self.reach = abs(self.q).max().astype(F64) * (1.01 * blocks.features)
@@ -146,14 +154,20 @@ class _Program:
     def load_v(self, key: Any) -> pl.Vector:
         return self.hooks.load_v(self.batch, key, self.column, (self.blocks.keys, self.blocks.columns))
 
-    def logits(self, key: Any) -> pl.Vector:
-        first, step = pl.dot(self.load_k(key, 0), self.q), self.blocks.features
+    def dot(self, a: Any, b: Any, acc: Any = None) -> pl.Vector:
+        if not self.blocks.stages:
+            return pl.dot(a, b, acc)
+        turned: pl.Vector = pl.dot(b.T, a.T, None if acc is None else acc.T).T
+        return turned
+
+    def logits(self, key: Any, keys: pl.Vector) -> pl.Vector:
+        first, step = self.dot(keys, self.q), self.blocks.features
         if not self.blocks.turns:
             return first
 
         @pl.for_loop(step, size_vector(self.shape.features), step, init_args=[first])
         def total(feature: Any, acc: pl.Vector) -> pl.Vector:
-            return pl.dot(self.load_k(key, feature), self.load_q(feature), acc)
+            return self.dot(self.load_k(key, feature), self.load_q(feature), acc)
 
         return total[0]
 
@@ -164,30 +178,38 @@ class _Program:
 
         start = [top, pl.constant(top.shape, shape.dtype, 0), zeros]
 
-        @pl.for_loop(0, size_vector(shape.keys), blocks.keys, start)
+        @pl.for_loop(0, size_vector(shape.keys), blocks.keys, start, max(blocks.stages, 1))
         def state(key: Any, *carried: Any) -> Any:
+            loaded = (self.load_k(key, 0), self.load_v(key)) if blocks.stages > 1 else (None, None)
             if not self.skips:
-                return self.update(key, gain, *carried)
+                return self.update(key, gain, *loaded, *carried)
             # A loop of no trip or one changes the state in place, where a branch would copy it.
             trips = np.where(self.is_idle(key, carried[0]), 0, 1)
-            return pl.for_loop(trips, init_args=carried)(lambda _, *now: self.update(key, gain, *now))
+            return pl.for_loop(trips, init_args=carried)(
+                lambda _, *now: self.update(key, gain, *loaded, *now)
+            )
 
         return state
 
-    def update(self, key: Any, gain: Any, top: Any, total: Any, acc: Any) -> tuple[Any, ...]:
+    def update(
+        self, key: Any, gain: Any, keys: Any, values: Any, top: Any, total: Any, acc: Any
+    ) -> tuple[Any, ...]:
+        """`keys` and `values` are None unless they were loaded ahead."""
         shape, blocks, shifted = self.shape, self.blocks, self.hooks.shifted
         score = self.hooks.score(self.batch, key, self.query, (blocks.keys, blocks.queries))
-        tile: Any = score(self.logits(key)).astype(shape.dtype)
+        tile: Any = score(self.logits(key, self.load_k(key, 0) if keys is None else keys)).astype(shape.dtype)
         if exact_quotient(shape.keys, blocks.keys) is None:
             tile = np.where(key + pl.arange(blocks.keys)[:, None] < size_vector(shape.keys), tile, -np.inf)
         higher = np.maximum(top, tile.max(0, keepdims=True)) if shifted else top
         weights = (_weights(tile - higher) if shifted else np.exp(tile)) * gain
         decay = np.exp(top - higher)
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
-        values, weights = self.load_v(key), weights.astype(shape.wide)
-        if blocks.queries <= _FEW_QUERIES:  # a thin product would round `acc` after every few keys
+        values = self.load_v(key) if values is None else values
+        weights = weights.astype(shape.values if self.narrow else shape.wide)
+        # A CPU's thin product would round `acc` after every few keys.
+        if blocks.queries <= _FEW_QUERIES and not blocks.stages:
             return higher, total, acc + pl.dot(weights.T, values).T
-        return higher, total, pl.dot(values.T, weights, acc)
+        return higher, total, self.dot(values.T, weights, acc)
 
     def is_idle(self, key: Any, top: pl.Vector) -> Any:
         """Whether these keys would change no bit: all their weights are 0, and all their values finite."""

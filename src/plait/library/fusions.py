@@ -15,14 +15,15 @@ from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, F32, HALVES, DType
 from plait.base.sizes import Shape, exact_quotient
 from plait.base.source import without_lines
-from plait.cpu.target import Target
+from plait.cuda.target import Gpu
 from plait.graph.ir import Cast, Contract, Graph, Input, Map, Node, free_symbols, strides_of
 from plait.graph.printer import names
 from plait.lang.arguments import Argument
 from plait.lang.recording import replay, trace_kernel
 from plait.lang.vector import size_vector
-from plait.library import attention, gemm
+from plait.library import attention, gemm, gpu
 from plait.library.batches import Index, Tile
+from plait.runtime.targets import Machine
 from plait.tiles.ir import TileKernel
 
 _MONOTONIC = {
@@ -81,9 +82,11 @@ class _Kernel:
 
     def describe(self, blocks: Any) -> str:
         sizes = [
-            f"{name}={size}" for name, size in asdict(self.shape).items() if name not in ("dtype", "wide")
+            f"{name}={size}"
+            for name, size in asdict(self.shape).items()
+            if name not in ("dtype", "wide", "values")
         ]
-        tiles = [f"{name}={size}" for name, size in blocks._asdict().items()]
+        tiles = [f"{name}={size}" for name, size in blocks._asdict().items() if name != "stages" or size > 1]
         return f"{self.name} with {', '.join(sizes)}; in tiles of {', '.join(tiles)}"
 
     def own(self, node: Node, sizes: Shape) -> Shape:
@@ -165,7 +168,9 @@ class Gemm(_Kernel):
         by_rows = [isinstance(x.op, Input) and x.op.strides[axis] == 1 for x, axis in ((a, -1), (b, -2))]
         self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, *by_rows)
 
-    def blocking(self, target: Target) -> gemm.Blocks:
+    def blocking(self, target: Machine) -> gemm.Blocks:
+        if isinstance(target, Gpu):
+            return gpu.gemm_blocks(self.shape, target, square=self.symmetric)
         blocks = gemm.blocking(self.shape, target)
         if not self.symmetric:
             return blocks
@@ -209,7 +214,7 @@ class Attention(_Kernel):
         if masks and self.is_monotonic():
             self.masking = "chosen" if any(mask.dtype == BOOL for mask in masks) else "added"
         *batch, m, n = product.shape
-        dtypes = _wide(scores.dtype), _wide(product.dtype)
+        dtypes = _wide(scores.dtype), _wide(product.dtype), product.dtype
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
 
     def is_monotonic(self) -> bool:
@@ -230,7 +235,12 @@ class Attention(_Kernel):
 
         return apply
 
-    def blocking(self, target: Target) -> attention.Blocks:
+    def blocking(self, target: Machine) -> attention.Blocks:
+        if isinstance(target, Gpu):
+            factors = (*self.logits.args, self.product.args[1])
+            plain = all(isinstance(factor.op, Input) for factor in factors)
+            sides = [node for node in _cone(*self.sides) if isinstance(node.op, Input)]
+            return gpu.attention_blocks(self.shape, factors[0].dtype, [x.dtype for x in sides], plain, target)
         return attention.blocking(self.shape, target, self.masking is not None)
 
     def trace(self, blocks: Any) -> TileKernel:

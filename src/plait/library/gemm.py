@@ -47,6 +47,7 @@ class Blocks(NamedTuple):
     columns: int
     depth: int
     once: bool  # whether one tile covers the summed axis
+    stages: int = 1
 
 
 def blocking(shape: GemmShape, target: Target) -> Blocks:
@@ -92,7 +93,7 @@ def gemm(
     finish: Callable[[Index, Any, Any, pl.Vector], None],
 ) -> None:
     """The body of a kernel with that `grid`. `finish` gets each block of the result, and where it lies."""
-    rows, columns, depth, once = blocks
+    rows, columns, depth, once, stages = blocks
     batch = unravel(pl.program_id(0), shape.batch)
     i, j = pl.program_id(1) * rows, pl.program_id(2) * columns
     zeros = pl.constant((rows, columns), F32 if shape.dtype in HALVES else shape.dtype, 0)
@@ -103,4 +104,4 @@ def gemm(
     if once:
         finish(batch, i, j, step(0, zeros))
     else:
-        finish(batch, i, j, pl.for_loop(0, size_vector(shape.k), depth, [zeros])(step)[0])
+        finish(batch, i, j, pl.for_loop(0, size_vector(shape.k), depth, [zeros], stages)(step)[0])

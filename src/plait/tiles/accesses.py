@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from plait.base.sizes import Size, product
+from plait.cuda.target import Gpu
 from plait.graph.ir import Concat, Constant, Node
 from plait.loops import ir as loops
 from plait.loops.expr import Expr, const
@@ -121,6 +122,8 @@ class Accesses(Frame):
 
     def fuses_well(self, node: Node, axis: int) -> bool:
         """Whether a concatenation's seams lie between vectors, and it is the only one of its fusion."""
+        if isinstance(self.context.target, Gpu):  # there a copy to a part of a tile goes through memory
+            return True
         aligned = all(product(piece.shape[axis:]) % _SEAM == 0 for piece in node.args)
         return aligned and not any(isinstance(other.op, Concat) for other in self.pending)
 
@@ -140,7 +143,8 @@ class Accesses(Frame):
 
     def gather(self, step: ir.Gather) -> None:
         indices, fill = [self.window(i) for i in step.indices], self.scalar(step.fill)
-        target, lanes = self.hold(step.result, self.fresh(step.result)), self.context.target.vector_bytes // 4
+        target, machine = self.hold(step.result, self.fresh(step.result)), self.context.target
+        lanes = 1 if isinstance(machine, Gpu) else machine.vector_bytes // 4
         self.add(elements.gather(target, step.array, indices, fill, lanes, step.line), step)
 
     def scatter(self, step: ir.Scatter) -> None:
@@ -148,6 +152,7 @@ class Accesses(Frame):
         self.add(elements.scatter(step.array, indices, values, step.add, step.line), step)
 
     def add(self, block: Block, step: ir.Gather | ir.Scatter | ir.Store) -> None:
+        block = elements.for_all_threads(block) if isinstance(self.context.target, Gpu) else block
         self.statements.append(loops.Allocate((), block, step.line))
 
     def dot(self, step: ir.Dot) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from plait.base.dtypes import I64
 from plait.base.sizes import Shape, Size, Symbol, cdiv, minimum
 from plait.base.source import Line
 from plait.graph.ops import scalar_form
 from plait.loops.expr import Buffer, Expr, Var, index, load, select
-from plait.loops.ir import Array, AtomicAdd, Block, For, If, Let, Statement, Store, Window
+from plait.loops.ir import Array, AtomicAdd, Block, For, If, Let, Statement, Store, Window, map_blocks
 from plait.loops.nests import nest, repeat
 from plait.loops.passes.vectorize import vectorize
 from plait.loops.substitute import all_hold, all_of, both, fold, live
@@ -20,6 +21,12 @@ def element(window: Window, point: Shape = ()) -> Expr:
     return load(window.array.buffer, index(window.at(point)))
 
 
+def for_all_threads(block: Block) -> Block:
+    """On a GPU, marks the loops as ones over a tile, whose iterations the threads share out."""
+    inner = (map_blocks(statement, for_all_threads) for statement in block)
+    return tuple(replace(s, kind="thread.x") if isinstance(s, For) else s for s in inner)
+
+
 def gather(
     result: Window, array: Array, indices: Sequence[Window], fill: Expr, lanes: int, line: Line | None
 ) -> Block:
@@ -28,8 +35,8 @@ def gather(
         value = fold(select(inside, fold(load(array.buffer, at, inside)), fill))
         return (Store(result.array.buffer, index(result.at(point)), value, None, line),)
 
-    if not result.shape:
-        return one(())
+    if not result.shape or lanes == 1:
+        return nest("element", result.shape, one)
     *outer, length = result.shape
     lane = Symbol("lane", 0, lanes)
 
@@ -76,5 +83,5 @@ def _locate(array: Array, indices: Sequence[Expr]) -> tuple[Expr, Expr]:
 def _add(buffer: Buffer, at: Expr, value: Expr, line: Line | None) -> Statement:
     if buffer.memory == "output":
         return AtomicAdd(buffer, at, value, line)
-    # Scratch is private to the program, and one thread runs that.
+    # Scratch is private to the program, and one thread does this.
     return Store(buffer, at, scalar_form("add", (load(buffer, at), value), buffer.dtype), None, line)

@@ -14,11 +14,11 @@ from itertools import count
 
 from plait.base.sizes import Shape, Size, Symbol, product
 from plait.base.source import Line
-from plait.cpu.target import Target
 from plait.graph.constants import constant_value
 from plait.graph.ir import Cast, Constant, Map, Node, SizeValue
 from plait.loops.expr import Buffer, Expr, const, index, prim
 from plait.loops.ir import Allocate, Array, Bind, Block, Copy, Statement, Store, Window, allocate
+from plait.runtime.targets import Machine
 from plait.tiles import ir
 from plait.tiles.elements import element
 from plait.tiles.fusions import compute
@@ -32,7 +32,7 @@ class Context:
     """What the regions of a kernel share. `fills` are for the loads that their one store carries out."""
 
     facts: Facts
-    target: Target
+    target: Machine
     needs: dict[Node, Shape]
     windows: dict[Node, Window] = field(default_factory=dict)
     fills: dict[Node, Expr] = field(default_factory=dict)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from plait.base.dtypes import BOOL
 from plait.base.sizes import minimum
-from plait.cpu.target import Target
 from plait.graph.ir import Concat, Node
 from plait.loops import ir as loops
 from plait.loops.expr import Buffer, const, index, load
 from plait.loops.ir import Array, Block, Kind
 from plait.loops.substitute import live
+from plait.runtime.targets import Machine
 from plait.tiles import ir
 from plait.tiles.accesses import Accesses
 from plait.tiles.demand import used_extents
@@ -21,7 +21,7 @@ from plait.tiles.values import Facts, is_staged
 _GRID: tuple[Kind, ...] = ("block.x", "block.y", "block.z")
 
 
-def lower_tiles(kernel: ir.TileKernel, target: Target, *, in_place: bool) -> loops.Kernel:
+def lower_tiles(kernel: ir.TileKernel, target: Machine, *, in_place: bool) -> loops.Kernel:
     """Without `in_place`, every load and store is a `Copy` and every product is whole, as they were written.
 
     With it, interior tiles are read and written where they lie, and ragged products are cut short.

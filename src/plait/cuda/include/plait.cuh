@@ -143,6 +143,8 @@ template <int N, class I> PLAIT_FUNCTION int lanes_of(I left) { return int(least
 
 // Warps
 
+template <class T> PLAIT_FUNCTION u32 pair(T low, T high) { return u32(low.bits) | u32(high.bits) << 16; }
+
 template <class T> PLAIT_FUNCTION T exchange(T value, int mask) {
     if constexpr (sizeof(T) == 8) {
         const u64 bits = bit_cast<u64>(value);

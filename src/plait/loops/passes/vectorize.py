@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from plait.base.dtypes import I64
+from plait.base.dtypes import BOOL, I64
 from plait.base.sizes import Apply, Atom, Size, Symbol, at_most, linear, symbols, terms
 from plait.loops.expr import (
     Buffer,
@@ -41,6 +41,17 @@ def vectorize(block: Block) -> Block:
         else:
             result.append(map_blocks(statement, vectorize))
     return tuple(result)
+
+
+def widened(store: Store, var: Symbol) -> Store:
+    """The store with a lane for each value of `var`."""
+    assert isinstance(var.limit, int)
+    always = const(True, BOOL)
+    lanes = _Lanes(var, var.limit, always)
+    at, value = lanes.expr(store.index, always), lanes.expr(store.value, always)
+    return replace(
+        store, index=at, value=value, mask=None if store.mask is None else lanes.expr(store.mask, always)
+    )
 
 
 class _Lanes:
