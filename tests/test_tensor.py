@@ -184,14 +184,14 @@ class OnGpu:
 
 def test_devices(stream):  # noqa: F811
     assert plait.tensor(A, device=torch.device("cpu")).device == "cpu"
-    for make in (lambda: plait.tensor(A, "cuda"), lambda: plait.Stream("cuda")):
-        with pytest.raises(plait.DeviceError, match=r"no device 'cuda'\n.*test_tensor.py.*\nThe only device"):
+    for make in (lambda: plait.tensor(A, "tpu"), lambda: plait.Stream("tpu")):
+        with pytest.raises(plait.DeviceError, match=r"no device 'tpu'\n.*test_tensor.py.*\nThe devices are"):
             make()
     x, t = stream.put(A), plait.tensor(A)
     add = plait.fuse(lambda a, b: a + b)
     op = plait.op(lambda a, b: a + b, out=lambda a, b: a)
     for foreign, name in ((OnGpu(), "cuda:1"), (torch.empty(4, 16, device="meta"), "meta")):
-        for use in (plait.tensor, stream.put, lambda f: op(x, f), lambda f: op(t, f)):
+        for use in (*[plait.tensor] * (name == "meta"), stream.put, lambda f: op(x, f), lambda f: op(t, f)):
             with pytest.raises(plait.DeviceError, match=f"on '{name}' cannot be used on 'cpu'"):
                 use(foreign)
         for ours in (x, t):

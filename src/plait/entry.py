@@ -24,9 +24,10 @@ from plait.capture.guards import MISSING, Guards
 from plait.capture.mirror import History, Mirror, line_outside_libraries
 from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
-from plait.runtime.launch import runner
+from plait.runtime.launch import runner_on
 from plait.runtime.observe import name_kernels
-from plait.runtime.targets import named_target
+from plait.runtime.targets import CPU, Machine, is_real_gpu, machine_for
+from plait.streams import gpu
 from plait.streams.dispatch import first_promise, has_tensors
 from plait.streams.host import leaves_of
 from plait.streams.promise import TensorAsync
@@ -124,6 +125,7 @@ def build(
     With a TensorAsync among the arguments, the entry launches, and compiling is left to the device thread.
     """
     first = first_promise((args, kwargs))
+    gpu.common_device((first, *args, *kwargs.values()))  # before anything asks the driver
     overload = (
         TensorAsync if first is not None else Tensor if has_tensors(leaves_of((args, kwargs))) else None
     )
@@ -131,6 +133,7 @@ def build(
     def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
         with events.span("trace", name), Tracer() as tracer:
             mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, overload=overload)
+            mirror.device = None if first is None else first.device
             try:
                 with mirror.substitutes.quietly():
                     return mirror, _trace(mirror, function, args, kwargs)
@@ -151,16 +154,17 @@ def build(
     mirror.functions.flush()
     trace, results = traced
     _require_condition(mirror, trace)
+    machine = machine_for(target, mirror.device or CPU)
     if first is not None:
         if target == "eager":
             body = launched.eager_body(mirror, results, first, args, name, function)
         else:
-            bind = lambda: _bound(trace, _compile(trace, target, name), {}, aligned=True)  # noqa: E731
+            bind = lambda: _bound(trace, _compile(trace, machine, name), {}, aligned=True)  # noqa: E731
             body = launched.body(mirror, results, first, args, name, target != "sim", bind)
         return _entry(mirror.guards, body, miss, None)
     if overload is Tensor and any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())):
         _require_no_launch(mirror.guards)
-    compiled = _compile(trace, target, name, alone=ahead)
+    compiled = _compile(trace, machine, name, alone=ahead)
     call = _call(mirror, trace, compiled, aligned=overload is Tensor)
     if results.lines == ["r0 = out[0]"]:
         return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)
@@ -199,9 +203,9 @@ def _outside_the_mirror(error: Exception) -> Exception:
     return real.with_traceback(error.__traceback__)
 
 
-def _compile(trace: Trace, target: str, name: str, alone: bool = False) -> Compiled:
+def _compile(trace: Trace, machine: Machine, name: str, alone: bool = False) -> Compiled:
     with events.span("compile", name):
-        compiled = compile_graph(trace.graph, named_target(target), alone=alone)
+        compiled = compile_graph(trace.graph, machine, alone=alone)
     name_kernels(compiled.plan, name)
     return compiled
 
@@ -209,7 +213,9 @@ def _compile(trace: Trace, target: str, name: str, alone: bool = False) -> Compi
 def _bound(
     trace: Trace, compiled: Compiled, sizes: Mapping[Symbol, int], aligned: bool
 ) -> Callable[..., Sequence[Any]]:
-    return trace.bind(runner(compiled.plan, sizes, aligned) if trace.graph.outputs else None, sizes)
+    machine = compiled.target
+    run = runner_on(machine, compiled.plan, sizes, aligned, trace.constants) if trace.graph.outputs else None
+    return trace.bind(run, sizes, gpu.taken if is_real_gpu(machine) else None)
 
 
 def _require_no_launch(guards: Guards) -> None:

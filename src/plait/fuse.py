@@ -88,7 +88,7 @@ class Fused(Inlined, Overloaded[P, R]):
         self._go_to(lambda *args, **kwargs: self._dispatch(args, kwargs))
 
     def on(self, target: str) -> Fused[P, R]:
-        """The same function on another target: "cpu", "sim" to interpret it, or "eager" for plain NumPy."""
+        """The same function on another target, such as "cuda", "sim", or "eager" for plain NumPy."""
         return self._variant(self._strict, checked_target(target))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program[R]:

@@ -102,7 +102,7 @@ def _first(mirror: Mirror, args: tuple[Any, ...]) -> str:
         if isinstance(value, tuple | list | dict):
             break
     first = mirror.guards.let(f"{mirror.guards.name(first_promise)}((args, kwargs))")
-    mirror.guards.require(f"{first} is not None")
+    mirror.guards.require(f"{first}.device == {mirror.guards.name(mirror.device)}")
     return first
 
 

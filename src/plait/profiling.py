@@ -12,6 +12,7 @@ from typing import Self
 from plait.base import events
 from plait.base.chrome import Span, save_chrome_trace
 from plait.base.events import Event
+from plait.driver import timing
 from plait.runtime.observe import Observation
 
 _HEADINGS = ("thread", "kind", "name", "calls", "total ms", "mean us", "max us")
@@ -48,6 +49,7 @@ class Profile:
         found = [event for each in by_thread.values() for event in each]
         for name, thread, start, end in kernels:
             found.append(Event("kernel", name, self._thread_name(thread, by_thread[thread], end), start, end))
+        found += [Event("kernel", *each) for each in timing.kernels_since(self._start, not events.logs)]
         self._events = tuple(sorted(found, key=lambda event: (event.start_ns, -event.end_ns)))
         self._observation = None
         self._log.clear()
@@ -119,6 +121,7 @@ def profile(path: str | os.PathLike[str] | None = None, *, quiet: bool = False) 
     """A context manager that records traces, compiles, launches, waits, kernels and library calls.
 
     It sees every thread. At its end it prints a table, unless `quiet`, and saves a Chrome trace at `path`, if
-    that is given. It does not wait for streams: synchronise them inside the block.
+    that is given. It does not wait for streams: synchronise them inside the block. Kernels on a GPU are timed
+    by CUDA events, which it waits for, and have their CUDA stream in place of a thread.
     """
     return Profile(path, quiet)

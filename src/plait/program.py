@@ -14,7 +14,7 @@ from plait.capture.guards import MISSING
 from plait.capture.mirror import Inlined
 from plait.capture.spec import Spec
 from plait.compiler import Compiled, Kernel
-from plait.runtime.targets import TARGETS, listed
+from plait.runtime.targets import AUTOMATIC, TARGETS, listed
 from plait.schedule.schedule import Stage
 from plait.streams.host import DEEPEST
 from plait.streams.overloaded import Overloaded
@@ -32,7 +32,8 @@ def checked_target(target: object, origin: str = "") -> str:
 
 
 def default_target() -> str:
-    return checked_target(os.environ.get("PLAIT_TARGET") or "cpu", " (from PLAIT_TARGET)")
+    named = os.environ.get("PLAIT_TARGET")
+    return checked_target(named, " (from PLAIT_TARGET)") if named else AUTOMATIC
 
 
 class Program(Inlined, ABC, Overloaded[..., R_co]):
@@ -51,7 +52,7 @@ class Program(Inlined, ABC, Overloaded[..., R_co]):
         return self._compiled.kernels
 
     def source(self, stage: str) -> str:
-        """The text of a stage: "graph", "loops", "llvm" or "asm"."""
+        """The text of a stage: "graph", "loops", and then "llvm" or "asm", or for CUDA "cuda" or "ptx"."""
         return self._compiled.source(stage)
 
     def computed_with(self, stage: Stage) -> tuple[Stage, ...]:

@@ -17,7 +17,6 @@ from pathlib import Path
 import llvmlite
 import ml_dtypes
 import numpy as np
-import platformdirs
 
 _CHECKSUM_BYTES = 32
 _LARGEST_ENTRY = 1 << 28
@@ -59,8 +58,16 @@ def key(*parts: str) -> str:
 
 def folder() -> Path:
     """Where entries are kept. Each user has a folder, so that `PLAIT_CACHE_DIR` may be a shared one."""
-    root = os.environ.get("PLAIT_CACHE_DIR") or platformdirs.user_cache_dir("plait")
+    root = os.environ.get("PLAIT_CACHE_DIR") or _default_root()
     return Path(os.path.expanduser(root), f"user-{os.geteuid()}")
+
+
+def _default_root() -> str:
+    try:
+        import platformdirs
+    except ImportError:  # Plait also runs from its source tree, with only what compiling needs installed
+        return os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plait")
+    return platformdirs.user_cache_dir("plait")
 
 
 @contextlib.contextmanager

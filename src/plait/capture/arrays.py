@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from plait.base.dtypes import BF16, SHORT_NAMES
+from plait.base.dtypes import BF16, SHORT_NAMES, DType
+from plait.driver.arrays import DeviceArray
+from plait.driver.libraries import is_cupy, library_of
+from plait.streams.detour import via_host
+from plait.streams.gpu import is_on_gpu
 from plait.streams.host import byte_strides, is_ready, leaves_of, made_ready, map_leaves
 from plait.streams.tensor import Tensor, tensor, wrapped
 from plait.streams.tensor import to_torch as to_tensor
@@ -25,6 +29,8 @@ __all__ = [
     "view_of",
 ]
 
+_OURS = (np.ndarray, Tensor, DeviceArray)
+
 
 def is_tensor(value: object) -> bool:
     """Whether it is one of PyTorch's."""
@@ -33,7 +39,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return issubclass(type(value), np.ndarray | Tensor) or is_tensor(value)
+    return issubclass(type(value), _OURS) or is_tensor(value) or is_cupy(value)
 
 
 def _needs_grad(tensor: Any) -> bool:
@@ -47,7 +53,7 @@ def _tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
             "a tensor that requires grad",
             "Call the function under torch.no_grad(), or pass tensor.detach().",
         )
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or is_on_gpu(tensor)):
         return f"a tensor on {tensor.device}", "Pass tensor.cpu()."
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if not plain or tensor.is_nested or tensor.is_quantized or str(tensor.dtype).startswith("torch.float8"):
@@ -56,11 +62,15 @@ def _tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
 
 
 def view_of(array: Any) -> Any:
-    """An ndarray that shares its memory."""
+    """An ndarray that shares its memory, or on a GPU a `DeviceArray`."""
     if isinstance(array, np.ndarray):
         return array.view(np.ndarray)
     if type(array) is Tensor:
-        return array.numpy()
+        return array._array.view()
+    if type(array) is DeviceArray:
+        return array
+    if (library := library_of(array)) is not None:
+        return library.view(array)
     torch = sys.modules["torch"]
     if array.dtype is torch.bfloat16:
         return array.detach().resolve_neg().view(torch.int16).numpy().view(BF16)
@@ -70,14 +80,20 @@ def view_of(array: Any) -> Any:
 def obstacle(array: Any) -> tuple[str, str] | None:
     """What keeps an array or a tensor from being fused, and the remedy."""
     if not isinstance(array, np.ndarray):
-        if type(array) is not Tensor and (found := _tensor_obstacle(array)):
+        if is_tensor(array) and (found := _tensor_obstacle(array)):
             return found
+        if (library := library_of(array)) is not None:
+            return _dtype_obstacle(library.dtype(array))
         array = view_of(array)
-    if type(array) not in (np.ndarray, np.memmap):
+    if type(array) not in (np.ndarray, np.memmap, DeviceArray):
         return f"a {type(array).__name__}", "Pass a plain ndarray, and a mask as an array of its own."
-    if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) not in SHORT_NAMES:
+    return _dtype_obstacle(array.dtype)
+
+
+def _dtype_obstacle(dtype: DType) -> tuple[str, str] | None:
+    if (dtype if dtype.isnative else dtype.newbyteorder()) not in SHORT_NAMES:
         remedy = "Fused code computes with bool, integers, float16, bfloat16, float32 and float64."
-        return f"an array of dtype {array.dtype}", remedy
+        return f"an array of dtype {dtype}", remedy
     return None
 
 
@@ -93,8 +109,10 @@ def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     leaves = leaves_of((args, kwargs))
     theirs = [leaf for leaf in leaves if is_tensor(leaf)]
     found = next(filter(None, map(_tensor_obstacle, theirs)), None)
+    if not found and any(map(is_on_gpu, leaves)):
+        return via_host(function, *args, **kwargs)
     if Tensor in map(type, leaves):
-        if found and all(leaf.is_cpu for leaf in theirs):
+        if found and all(leaf.is_cpu or leaf.is_cuda for leaf in theirs):
             raise TypeError(f"{found[0]} cannot be used with a plait.Tensor. {found[1]}")
         return _run_on_tensors(function, leaves, args, kwargs)
     if found or not theirs:

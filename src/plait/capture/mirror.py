@@ -28,12 +28,16 @@ from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
 from plait.capture.substitutes import Substitutes, has_substitute
-from plait.streams.devices import CPU, require_device
+from plait.driver.arrays import PLAIT, Library, packed_strides
+from plait.driver.libraries import is_cupy, library_of
+from plait.streams.devices import CPU, device_of, is_gpu, mixed, require_device
 from plait.streams.dispatch import is_host_array
+from plait.streams.gpu import Exporter
+from plait.streams.host import essential_strides
 from plait.streams.op import Op
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot
-from plait.streams.tensor import Tensor, host_array, wrapped
+from plait.streams.tensor import Tensor, device_array, host_array, wrapped
 from plait.trace import Tracer, current
 
 T = TypeVar("T")
@@ -82,7 +86,7 @@ class Mirror:
     `inputs` are the sources of the tracer's arrays and numbers, in order, and `sizes` are the expressions
     that give each symbol its value. With `real_numbers`, every number is a constant of the trace.
     `overload` is TensorAsync or Tensor if an argument is one. For a launch, `at_launch` has a template for
-    each input that the queue gets a copy of.
+    each input that the queue gets a copy of. `device` is that of the arrays, once one has settled it.
     """
 
     def __init__(
@@ -97,6 +101,8 @@ class Mirror:
         self.sizes: dict[Symbol, str] = {}
         self.overload, self.launching = overload, overload is TensorAsync
         self.at_launch: dict[Source, str] = {}
+        self.device: str | None = None
+        self._library: Library | None = None  # of the first array on a GPU
         self._kinds: set[tuple[str, bool]] = set()  # of the arrays that were met, and whether as arguments
         self._stand_ins: dict[int, tuple[Source, Any]] = {}
         self._origins: dict[int, tuple[Any, Source]] = {}
@@ -110,10 +116,22 @@ class Mirror:
     @property
     def export(self) -> Callable[[Any], Any] | None:
         """What makes a result the same kind of array as the arguments. Failing those, as the Tensors read."""
-        kinds = {kind for kind, direct in self._kinds if direct} or {kind for kind, _ in self._kinds}
-        return (
-            wrapped if self.overload or "plait" in kinds else arrays.to_tensor if "torch" in kinds else None
-        )
+        if self.device not in (None, CPU):
+            return Exporter(self.device, PLAIT if self.gives_tensors else self._library)
+        return wrapped if self.gives_tensors else arrays.to_tensor if "torch" in self._deciding else None
+
+    @property
+    def gives_tensors(self) -> bool:
+        return bool(self.overload) or "plait" in self._deciding
+
+    @property
+    def _deciding(self) -> set[str]:
+        return {kind for kind, direct in self._kinds if direct} or {kind for kind, _ in self._kinds}
+
+    def settle(self, device: str) -> None:
+        if self.device not in (None, device):
+            raise mixed(self.device or CPU, device)
+        self.device = device
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         given = self.items(args, Source("args", "args", True, True), together=False)
@@ -218,17 +236,27 @@ class Mirror:
     def _array(self, value: Any, source: Source) -> Any:
         guards, array, place = self.guards, value, source
         kind = "plait" if type(value) is Tensor else "torch" if arrays.is_tensor(value) else "numpy"
-        if kind == "torch" and not source.direct and ("torch", True) not in self._kinds:
+        kind = "cupy" if is_cupy(value) else kind
+        if kind in ("torch", "cupy") and not source.direct and (kind, True) not in self._kinds:
             return self.opaque(value, source, *_complaint(value))
         self._kinds.add((kind, source.direct))
+        library = library_of(value)
+        if (library or kind != "torch") and is_gpu(
+            device := library.device_name(value) if library else device_of(value)
+        ):
+            return self._device_array(value, source, device, library)
         if self.overload and not isinstance(value, np.ndarray | Tensor):
             require_device(value, CPU)
             if kind != "torch":  # another library's, such as JAX's
-                source = place = guards.step(source, "{1}({0}, {2})", host_array, CPU, item=True)
-                value = array = host_array(value, CPU)
+                source = place = guards.step(source, "{1}({0})", host_array, item=True)
+                value = array = host_array(value)
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])
+        if source.direct and (kind == "plait" or (array.shape and not self.launching)):
+            self.settle(
+                CPU
+            )  # a captured array, a single number and one that a launch copies go to any device
         if kind == "plait":
             array, place = value._array, guards.step(source, "{}._array")
         elif not arrays.is_ready(value):
@@ -241,6 +269,29 @@ class Mirror:
             strides = arrays.byte_strides(np.empty_like(array))
         return self.tracer.array(array.shape, array.dtype, [stride // array.itemsize for stride in strides])
 
+    def _device_array(self, value: Any, source: Source, device: str, library: Library | None) -> Any:
+        guards, name = self.guards, self.guards.name
+        self.settle(device)
+        self._library = self._library or library or PLAIT
+        if arrays.is_array(value) and (obstacle := arrays.obstacle(value)):
+            guards.require(f"{name(arrays.obstacle)}({source.name})")
+            return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])
+        array = device_array(value, own := self.overload is not None)
+        assert array is not None
+        place = guards.step(source, "{1}({0}, {2})", device_array, own)
+        x, strides = place.name, arrays.byte_strides(array)
+        guards.require(
+            f"{x}.device is {name(array.device)} and {x}.shape == {name(array.shape)}"
+            f" and {x}.dtype == {name(array.dtype)} and ({x}.strides == {name(array.strides)}"
+            f" or {name(arrays.byte_strides)}({x}) == {name(strides)})"
+        )
+        self.inputs.append(place)
+        if self.launching and source.direct and type(value) is not Tensor:
+            self.at_launch[place] = name(snapshot) + "({})"
+            packed = packed_strides(array.shape, array.itemsize, strides)
+            strides = essential_strides(array.shape, packed if array.size else None, array.itemsize)
+        return self.tracer.array(array.shape, array.dtype, [stride // array.itemsize for stride in strides])
+
     def _promise(self, value: TensorAsync, source: Source) -> Any:
         if not self.launching:
             raise LaunchError(
@@ -248,7 +299,8 @@ class Mirror:
                 user_line(),
                 "Pass it as an argument, or in a tuple, a list or a dict.",
             )
-        shape, dtype, strides, _ = layout = value._layout
+        shape, dtype, strides, device = layout = value._layout
+        self.settle(device)
         self.guards.require(f"{source.name}._layout == {self.guards.name(layout)}")
         if dtype not in SHORT_NAMES:
             return self.opaque(value, source, f"a tensor of dtype {dtype} cannot be fused", "Cast it first.")

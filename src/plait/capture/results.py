@@ -47,7 +47,7 @@ class Results:
         if mirror.launching and is_constant and is_numeric(value.dtype):
             return self._leaf(snapshot(made_ready(np.asarray(value))))
         if (origin := mirror.origin(value)) and not (mirror.launching and type(value) is Traced):
-            converts = mirror.export is wrapped and type(value) is Traced
+            converts = mirror.gives_tensors and type(value) is Traced
             return f"{name(tensor)}({origin[1].name})" if converts else origin[1].name
         if is_traced(value):
             quicker = mirror.export is wrapped and not mirror.launching

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
 import re
 from dataclasses import dataclass
@@ -35,8 +36,7 @@ class Binary:
 @functools.cache
 def _library() -> tuple[Any, tuple[int, int]]:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         status, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:  # the latter two if libnvrtc is missing
         raise DeviceError(f"NVRTC, the CUDA compiler, cannot be loaded: {error}", None, INSTALL) from error

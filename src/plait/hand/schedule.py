@@ -14,15 +14,17 @@ from plait.base.errors import PlaitError, ScheduleError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
+from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Node
 from plait.graph.printer import op_name
 from plait.graph.rewrites import simplify, substitute_sizes
 from plait.hand.fusion import Fusion, definition_of, size_in
 from plait.hand.program import ScheduledProgram, bind_sizes
 from plait.program import Program, default_target
-from plait.runtime.targets import CUDA_TARGETS, Machine, listed, named_target
+from plait.runtime.targets import AUTOMATIC, CPU, CUDA_TARGETS, listed, machine_for
 from plait.schedule.printer import format_nests
 from plait.schedule.schedule import Scheduler, Stage
+from plait.streams.gpu import common_device, is_on_gpu
 from plait.trace import Traced
 
 
@@ -38,7 +40,8 @@ class Schedule:
         self._scheduler = Scheduler(definition.trace.graph)
         self._scheduler.size_of = partial(size_in, fusion)
         self._became: dict[Node, Node] = {}
-        self._target: str | None = None  # that `auto` chose for
+        self._target: str | None = None  # those that `auto` chose for
+        self._device = CPU
         for node in definition.trace.graph.nodes:
             if node in definition.inner:
                 self._scheduler[node].recompute()
@@ -48,12 +51,15 @@ class Schedule:
         """What `fuse` would choose for arguments like these arrays or Specs; by default, for any sizes.
 
         Like `fuse` it first merges equal operations, drops unused ones, and may use Welford for a variance.
+        The target is by default that of the arrays' device, and it becomes the default of `compile`.
         """
-        schedule, machine = cls(fusion), _machine(target)
+        schedule = cls(fusion)
         definition, schedule._target = schedule._definition, target
         for arg in args:
             if not (type(arg) is Spec or arrays.is_array(arg)):
                 raise TypeError(f"Schedule.auto takes arrays or Specs, not {type(arg).__name__}")
+        schedule._device = common_device(args)
+        machine = machine_for(_checked(target), schedule._device)
         sizes = bind_sizes(definition, args) if args else {}
         simpler: dict[Node, Node] = {}
         fewer: dict[Node, Node] = {}
@@ -64,7 +70,7 @@ class Schedule:
             feeds.index(source): arg for source, arg in zip(definition.trace.sources, args, strict=False)
         }
         typical = _with_strides(substitute_sizes(graph, sizes), layouts)
-        if len(parts := segment(typical)) > 1:
+        if len(parts := segment(typical, gpu=machine if isinstance(machine, Gpu) else None)) > 1:
             first = parts[1].outputs[0]
             raise ScheduleError(
                 f"fuse would cut this fusion into {len(parts)} kernels. The second computes "
@@ -112,18 +118,23 @@ class Schedule:
         self._scheduler.group_reductions(stages)
 
     def compile(self, target: str | None = None) -> Program[Any]:
-        """A program that takes the inputs in order, and returns the output, or a tuple of several."""
-        return ScheduledProgram(self._definition, self._scheduler, _machine(target or self._target))
+        """A program that takes the inputs in order, and returns the output, or a tuple of several.
+
+        Without a target it runs where its arrays are, unless `PLAIT_TARGET` names one of CUDA's.
+        """
+        name = _checked(target or self._target)
+        device = self._device if name in (AUTOMATIC, "cuda") else CPU
+        return ScheduledProgram(self._definition, self._scheduler, name, device)
 
 
-def _machine(target: str | None) -> Machine:
+def _checked(target: str | None) -> str:
     if target is None:
-        target = default if (default := default_target()) in CUDA_TARGETS else "cpu"
+        return default if (default := default_target()) in CUDA_TARGETS else AUTOMATIC
     if target not in (names := ("cpu", "sim", *CUDA_TARGETS)):
         raise PlaitError(
             f"there is no target {target!r} for schedules", remedy=f"The targets are {listed(names)}."
         )
-    return named_target(target)
+    return target
 
 
 def _with_strides(graph: Graph, arguments: dict[int, Any]) -> Graph:
@@ -131,7 +142,7 @@ def _with_strides(graph: Graph, arguments: dict[int, Any]) -> Graph:
     new: dict[Node, Node] = {}
     for k, array in arguments.items():
         if type(array) is not Spec and not arrays.obstacle(array):
-            view = arrays.prepared(array)
+            view = arrays.view_of(array) if is_on_gpu(array) else arrays.prepared(array)
             strides = tuple(stride // view.itemsize for stride in arrays.byte_strides(view))
             new[graph.inputs[k]] = replace(graph.inputs[k], op=Input(strides))
     for node in graph.nodes:

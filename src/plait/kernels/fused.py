@@ -105,6 +105,7 @@ class TracedCall:
             inputs = [x.item() if flag else x for x, flag in zip(values[:count], weak, strict=False)]
             return call(*inputs, *[None if x is None else x.copy() for x in values[count:]])
 
+        run.takes_device_arrays = True  # type: ignore[attr-defined]
         kinds = [(layout.shape, layout.dtype) for _, layout in outputs]
         results = call_library(self.tracer, Library(self.definition.name, run), self.inputs + given, kinds)
         pairs = zip(outputs, results, strict=True)

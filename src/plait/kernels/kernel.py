@@ -24,7 +24,9 @@ from plait.kernels.variants import Variants, frozen
 from plait.lang.memory import NO_STORE_TO_INPUT
 from plait.lang.tracer import KindError
 from plait.program import Program, checked_target, default_target
-from plait.runtime.targets import named_target
+from plait.runtime.targets import AUTOMATIC, CPU, Machine, machine_for
+from plait.streams import gpu
+from plait.streams.detour import via_host
 from plait.streams.dispatch import first_promise, has_tensors, on_tensors
 from plait.streams.overloaded import Overloaded
 from plait.trace import Tracer
@@ -54,7 +56,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         self._others: dict[str, Kernel] = {}
 
     def on(self, target: str) -> Kernel:
-        """The same kernel on another target: "cpu", "sim", or "eager" to run it as Python."""
+        """The same kernel on another target, such as "cuda", "sim", or "eager" to run it as Python."""
         if (target := checked_target(target)) not in self._others:
             self._others[target] = Kernel(self._definition, self._variants, self._tuner, target)
         return self._others[target]
@@ -62,10 +64,10 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     def compile(self, /, *args: Any, **kwargs: Any) -> Program[Any]:
         """Compile for these arguments, among which a `Spec` may stand for any array."""
         given, constants = self._definition.arrange(args, kwargs)
-        values = examples(self._definition, given, constants)
-        binding = self._bind(values, constants, self._planned(values, constants), self._chosen_target())
+        device, values = gpu.common_device(given), examples(self._definition, given, constants)
+        binding = self._bind(values, constants, self._planned(values, constants), device)
         fixed = Kernel(self._definition, self._variants, None, self._target)
-        code = self._variants.find(binding)[0].code(named_target(self._chosen_target()))
+        code = self._variants.find(binding)[0].code(machine_for(self._chosen_target(), device))
         return KernelProgram(fixed, self._definition, binding, code)
 
     def __repr__(self) -> str:
@@ -76,7 +78,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         own = self._definition
         found = namesake(own.function)
         if isinstance(found, Kernel) and (found._definition, found._tuner) == (own, self._tuner):
-            return self.__qualname__ if found is self else (Kernel.on, (found, self._chosen_target()))
+            return self.__qualname__ if found is self else (_on, (found, self._target))
         tuned = self._tuner and self._tuner.configurations
         return _made, (own.function, own.signature, own.grid, own.out, tuned, self._target)
 
@@ -103,10 +105,12 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         """Any call that is not yet known, or whose arguments have to be converted."""
         definition, count = self._definition, self._definition.inputs
         given, constants = definition.arrange(args, kwargs)
-        if has_tensors(given):
+        is_on_gpu = any(map(gpu.is_on_gpu, given))
+        if is_on_gpu or has_tensors(given):
             by_position = len(constants) == len(kwargs)
             if (first := first_promise(given)) is None:
-                run = functools.partial(on_tensors, functools.partial(self._call, **constants))
+                adapt = self._on_gpu if is_on_gpu else on_tensors
+                run = functools.partial(adapt, functools.partial(self._call, **constants))
                 return _keep(self._calls, key, (_always, run))[1](*args) if by_position else run(*given)
             inputs = launches.inputs_of(definition, given, first.device)
             if by_position and len(args) == count and all(map(operator.is_, args, inputs)):
@@ -121,20 +125,28 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         results, export = [], arrays.to_tensor if any(map(arrays.is_tensor, given)) else lambda x: x
         for k, result in enumerate(found if isinstance(found, tuple) else (found,), count):
             if ready[k] is not views[k]:
-                views[k][...] = result
+                operands.write_back(views[k], result)
             operands.note_write(given[k])
             results.append(export(result) if given[k] is None else given[k])
         return tuple(results) if isinstance(found, tuple) else results[0]
+
+    def _on_gpu(self, call: Callable[..., Any], /, *args: Any) -> Any:
+        definition = self._definition
+        gpu.common_device(args)  # before anything asks the driver
+        results = gpu.on_gpu(call, args, [operands.viewed(definition, k, x) for k, x in enumerate(args)])
+        for output in args[definition.inputs :]:
+            operands.note_write(output)
+        return results
 
     def _remember(
         self, args: tuple[Any, ...], values: list[Any], constants: dict[str, Any], key: Hashable
     ) -> Callable[..., Any]:
         """The function for all calls with this key."""
-        definition, target = self._definition, self._chosen_target()
+        definition, device = self._definition, gpu.device_among(values)
         by_plan: dict[Hashable, _Entry] = {}
 
         def prepare(values: list[Any], planned: Any) -> _Entry:
-            binding = self._bind(values, constants, planned, target)
+            binding = self._bind(values, constants, planned, device)
             return self._caller(binding, values[:length], functools.partial(self._call, **constants))
 
         def by_out(*args: Any) -> Any:  # `out=` may look at values, so it is asked at every call
@@ -155,7 +167,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         first = self._tuner.configurations[0] if self._tuner else {}
         return self._definition.planned(values[: self._definition.inputs], {**first, **constants})
 
-    def _bind(self, values: Sequence[Any], constants: dict[str, Any], planned: Any, target: str) -> Binding:
+    def _bind(self, values: Sequence[Any], constants: dict[str, Any], planned: Any, device: str) -> Binding:
         """It tunes if it has to, and if the values hold data."""
         definition, count = self._definition, self._definition.inputs
         layouts = [None if value is None else operands.layout_of(value) for value in values]
@@ -165,25 +177,33 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         def bind(chosen: dict[str, Any]) -> Binding:
             return definition.bind(layouts, chosen, planned and definition.planned(values[:count], chosen))
 
-        if target != "cpu":
+        if (machine := self._timed_on(device)) is None:
             return self._tuner.candidates(constants, bind, None)[0][1]
         trial = None
-        if all(type(value) is _ARRAY or value is None or operands.is_number(value) for value in values):
-            prepare = lambda binding: self._caller(binding, values, self._call)[1]  # noqa: E731
-            trial = tuning.trials(values[:count], values[count:], prepare)
-        return self._tuner.choose(
-            self._tuner.candidates(constants, bind, self._variants), self._variants, trial
-        )
+        if all(type(x) in operands.HELD or x is None or operands.is_number(x) for x in values):
+            trial = tuning.trials(values, count, self._trial_caller, machine)
+        candidates = self._tuner.candidates(constants, bind, self._variants)
+        return self._tuner.choose(candidates, self._variants, trial, machine)
+
+    def _timed_on(self, device: str) -> Machine | None:
+        """Times mean nothing on an interpreter, and a named architecture need not be at hand."""
+        target = self._chosen_target()
+        is_timed = target in (AUTOMATIC, "cpu", "cuda") or (device != CPU and target != "eager")
+        return machine_for(target, device) if is_timed else None
+
+    def _trial_caller(self, binding: Binding, values: Sequence[Any]) -> Callable[..., Any]:
+        return self._caller(binding, values, self._call)[1]
 
     def _caller(self, binding: Binding, given: Sequence[Any], again: Callable[..., Any]) -> _Entry:
         definition, target = self._definition, self._chosen_target()
         passed = [k < len(given) and given[k] is not None for k in range(len(definition.names))]
+        device = gpu.device_among(given)
         if target == "eager":
-            return _never, operands.caller(
-                definition, given, eager_runner(definition, binding, passed), again
-            )
+            run = eager_runner(definition, binding, passed)
+            run = run if device == CPU else functools.partial(via_host, run)
+            return _never, operands.caller(definition, given, run, again)
         variant, sizes = self._variants.find(binding)
-        run = compiled_runner(definition, binding, passed, variant, sizes, named_target(target))
+        run = compiled_runner(definition, binding, passed, variant, sizes, machine_for(target, device))
         return variant.is_fresh, operands.caller(definition, given, run, again)
 
     def _remember_launch(
@@ -210,7 +230,9 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
                 raise launched.refusal(error) from None
             raise
         prepare = functools.partial(self._pinned_caller, candidates, variants)
-        launcher = launches.launcher(definition, candidates[0][1], inputs, prepare, target == "cpu")
+        launcher = launches.launcher(
+            definition, candidates[0][1], inputs, prepare, target in (AUTOMATIC, "cpu")
+        )
         asks = callable(definition.out) and any(map(operands.is_number, inputs))  # it may read their values
         _keep(self._calls, key, (is_fresh if traced and not asks else _never, launcher))
         return launcher
@@ -224,10 +246,9 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         values = [*given, *[None] * (len(definition.names) - len(given))]
         candidates = [(constants, launches.placed(binding, values)) for constants, binding in candidates]
         binding = candidates[0][1]
-        if self._tuner is not None and fixed._target == "cpu":
-            prepare = lambda binding: fixed._caller(binding, values, fixed._call)[1]  # noqa: E731
-            trial = tuning.trials(values[:count], values[count:], prepare)
-            binding = self._tuner.choose(candidates, variants, trial)
+        if self._tuner is not None and (machine := self._timed_on(gpu.device_among(values))) is not None:
+            trial = tuning.trials(values, count, fixed._trial_caller, machine)
+            binding = self._tuner.choose(candidates, variants, trial, machine)
         return fixed._caller(binding, given, fixed._call)[1]
 
     def _traced(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -251,6 +272,10 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
                 run = functools.partial(fixed._call, **constants)
             results = call.at_run_time(run)
         return results[0] if len(results) == 1 else results
+
+
+def _on(kernel: Kernel, target: str | None) -> Kernel:
+    return kernel if target in (None, AUTOMATIC) else kernel.on(target or "")
 
 
 def _always() -> bool:

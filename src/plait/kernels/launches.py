@@ -9,27 +9,34 @@ from typing import Any
 import numpy as np
 
 from plait.capture.spec import Spec
+from plait.driver.arrays import DeviceArray
+from plait.driver.libraries import library_of
 from plait.kernels import operands
 from plait.kernels.signature import Binding, Definition
-from plait.streams.dispatch import refuse_write
+from plait.streams.dispatch import refuse_write, require_ours_on
 from plait.streams.generated import Generated
 from plait.streams.promise import TensorAsync
 from plait.streams.results import layouts
-from plait.streams.tensor import Tensor, host_array
+from plait.streams.tensor import Tensor, array_for
 
 
 def kind_of(value: Any) -> object:
     """What a call's key holds for an argument that is not an ndarray."""
     if (kind := type(value)) is TensorAsync:
         return value._layout
-    return (kind, value.shape, value.dtype, value._array.strides) if kind is Tensor else kind
+    if kind is Tensor:
+        return kind, value.shape, value.dtype, value._array.strides, value._array.device
+    if kind is DeviceArray:
+        return value.device, value.shape, value.dtype, value.strides, value.writeable
+    return kind if kind in operands.NUMBERS else library_of(value) or kind
 
 
 def inputs_of(definition: Definition, given: Sequence[Any], device: str) -> list[Any]:
-    """The inputs as numbers, ndarrays that kernels can read, Tensors and TensorAsyncs."""
+    """The inputs as numbers, arrays that kernels can read, Tensors and TensorAsyncs."""
     if any(value is not None for value in given[definition.inputs :]):
         raise refuse_write(f"the kernel `{definition.name}`")
     inputs = list(given[: definition.inputs])
+    require_ours_on(device, inputs)
     for k, value in enumerate(inputs):
         if type(value) in (Tensor, TensorAsync):
             operands.viewed(
@@ -37,7 +44,7 @@ def inputs_of(definition: Definition, given: Sequence[Any], device: str) -> list
             )  # it raises for a dtype that is not fused
         else:
             foreign = hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
-            view = operands.viewed(definition, k, host_array(value, device) if foreign else value)
+            view = operands.viewed(definition, k, array_for(value, device) if foreign else value)
             inputs[k] = operands.usable(view, False)
     return inputs
 
@@ -58,7 +65,9 @@ def by_strides(prepare: Callable[[Sequence[Any]], Callable[..., Any]]) -> Callab
     known: dict[Hashable, Callable[..., Any]] = {}
 
     def call(*values: Any) -> Any:
-        if (key := tuple([getattr(x, "strides", None) for x in values])) not in known:
+        if (
+            key := tuple([(getattr(x, "strides", None), getattr(x, "device", None)) for x in values])
+        ) not in known:
             known[key] = prepare(values)
         return known[key](*values)
 

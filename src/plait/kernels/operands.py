@@ -13,11 +13,14 @@ from plait.base.dtypes import SHORT_NAMES
 from plait.base.errors import ShapeError
 from plait.base.source import user_line
 from plait.capture import arrays
+from plait.driver.arrays import DeviceArray
 from plait.kernels.signature import Definition, Layout
 from plait.lang.tracer import KindError
 from plait.runtime.plan import Runner
 
 NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+HELD = (np.ndarray, DeviceArray)
+"""The arrays that kernels run on."""
 
 
 def is_number(value: Any) -> bool:
@@ -28,7 +31,7 @@ def layout_of(value: Any) -> Layout:
     """Of a number, an array that kernels can read, or anything else with a shape and a dtype."""
     if type(value) in NUMBERS:
         return Layout((), NUMBERS[type(value)], weak=True)
-    strides = tuple(step // value.itemsize for step in value.strides) if type(value) is np.ndarray else None
+    strides = tuple(step // value.itemsize for step in value.strides) if type(value) in HELD else None
     return Layout(tuple(value.shape), np.dtype(value.dtype.type), strides)
 
 
@@ -52,7 +55,7 @@ def _repeats_elements(array: Any) -> bool:
 
 
 def viewed(definition: Definition, k: int, value: Any) -> Any:
-    """Argument `k` as a number, or as an ndarray that shares its memory if it has any."""
+    """Argument `k` as a number, or as one of `HELD` that shares its memory if it has any."""
     name, output = definition.names[k], k >= definition.inputs
     if value is None or (is_number(value) and not output):
         return value
@@ -63,7 +66,7 @@ def viewed(definition: Definition, k: int, value: Any) -> Any:
         raise KindError(f"`{definition.name}` cannot take {found[0]} as `{name}`", user_line(), found[1])
     view = value if type(value) is np.ndarray else arrays.view_of(value)
     copied = arrays.is_tensor(value) and value.is_neg()  # NumPy has no view of a lazily negated tensor
-    if output and (copied or not view.flags.writeable):
+    if output and (copied or not (view.writeable if type(view) is DeviceArray else view.flags.writeable)):
         raise ShapeError(
             f"the output `{name}` of `{definition.name}` is read-only",
             user_line(),
@@ -80,13 +83,27 @@ def viewed(definition: Definition, k: int, value: Any) -> Any:
 
 def is_usable(value: Any, output: bool) -> bool:
     """Whether a kernel can take this result of `viewed` as it is."""
-    if type(value) is not np.ndarray:
+    if type(value) not in HELD:
         return True
-    return arrays.is_ready(value) and not (output and _overlaps_itself(value))
+    return (type(value) is DeviceArray or arrays.is_ready(value)) and not (output and _overlaps_itself(value))
 
 
 def usable(value: Any, output: bool) -> Any:
-    return value if is_usable(value, output) else value.astype(value.dtype.newbyteorder("="), order="K")
+    if is_usable(value, output):
+        return value
+    return (
+        value.copy("K")
+        if type(value) is DeviceArray
+        else value.astype(value.dtype.newbyteorder("="), order="K")
+    )
+
+
+def write_back(view: Any, result: Any) -> None:
+    """Into an output for which `usable` made a copy."""
+    if type(view) is DeviceArray:
+        view.assign(result)
+    else:
+        view[...] = result
 
 
 def note_write(output: Any) -> None:
@@ -99,7 +116,9 @@ def check_apart(definition: Definition, outputs: Sequence[Any]) -> None:
     for (first, a), (second, b) in combinations(
         zip(definition.names[definition.inputs :], outputs, strict=False), 2
     ):
-        if a is not None and b is not None and np.may_share_memory(a, b) and np.shares_memory(a, b):
+        if type(a) is DeviceArray and type(b) is DeviceArray:
+            a, b = (a.shadow(), b.shadow()) if _may_overlap(a, b) else (None, None)
+        if type(a) is type(b) is np.ndarray and np.may_share_memory(a, b) and np.shares_memory(a, b):
             raise ShapeError(
                 f"the outputs `{first}` and `{second}` of `{definition.name}` overlap",
                 user_line(),
@@ -107,7 +126,16 @@ def check_apart(definition: Definition, outputs: Sequence[Any]) -> None:
             )
 
 
+def _may_overlap(a: Any, b: Any) -> bool:
+    if type(a) is not DeviceArray or type(b) is not DeviceArray:
+        return type(a) is type(b) and np.may_share_memory(a, b)
+    (low, high), (start, end) = a.bounds(), b.bounds()
+    return max(low, start) < min(high, end)
+
+
 def _as_array(value: Any) -> Any:
+    if type(value) is DeviceArray:
+        return value
     try:
         return np.asarray(value, NUMBERS.get(type(value)))
     except OverflowError:
@@ -122,12 +150,13 @@ def caller(
     Where an input overlaps an output, a copy of it goes to `again`, since the copy has other strides.
     """
     inputs, single = definition.inputs, len(definition.names) == definition.inputs + 1
-    plain = all(type(value) is np.ndarray for value in given)
+    plain = all(type(value) in HELD for value in given)
     if plain and len(given) == inputs:
         return (lambda *args: run(*args)[0]) if single else run
-    held = [k for k, value in enumerate(given) if type(value) is np.ndarray]
+    held = [k for k, value in enumerate(given) if type(value) in HELD]
     pairs = [(i, o) for i in held if i < inputs for o in held if o >= inputs]
-    several, overlap = sum(k >= inputs for k in held) > 1, np.may_share_memory
+    several = sum(k >= inputs for k in held) > 1
+    overlap = _may_overlap if DeviceArray in map(type, given) else np.may_share_memory
 
     def call(*args: Any) -> Any:
         if several:

@@ -24,7 +24,7 @@ from plait.lang.eager import run_eagerly
 from plait.lang.recording import Recorder, record_kernel
 from plait.lang.tracer import InspectionError, Path
 from plait.pipeline.transform import transform_pipelines
-from plait.runtime.launch import runner
+from plait.runtime.launch import runner_on
 from plait.runtime.plan import Allocation, Launch, Plan, Runner
 from plait.runtime.targets import Machine
 from plait.tiles import ir
@@ -61,7 +61,7 @@ def compiled_runner(
     loops = any(isinstance(step, ir.Loop | ir.While) for step in ir.walk(recording.kernel.body.steps))
     long = loops or evaluate(product(binding.grid), {}) > _FEW_PROGRAMS
     launch = Launch(code.loaded, (*slots[:inputs], *given, *outputs), sizes, long=long)
-    run = runner(Plan(taken, allocations, (launch,), outputs), aligned=True)
+    run = runner_on(target, Plan(taken, allocations, (launch,), outputs), {}, True, tables)
     if not tables and not failures:
         return run
 

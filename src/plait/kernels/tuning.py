@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
 import json
 import math
 import sys
@@ -13,19 +15,24 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from plait.base import disk
-from plait.base.errors import ScheduleError, ShapeError
+from plait.base.errors import DeviceError, ScheduleError, ShapeError
 from plait.base.source import user_line
-from plait.cpu.target import host_target
+from plait.driver import device as devices
+from plait.driver import timing
+from plait.driver.arrays import DeviceArray, empty, upload
+from plait.driver.queues import Queue, current_queue
 from plait.kernels.fused import spelled
 from plait.kernels.signature import Binding, Definition
 from plait.kernels.variants import Variants, frozen
 from plait.lang.tracer import KindError
 from plait.runtime import threads
+from plait.runtime.targets import Machine, is_real_gpu
 from plait.tiles.printer import format_tiles
 
 Constants: TypeAlias = dict[str, Any]
 Trial: TypeAlias = Callable[[], float]
 """Runs one configuration once, and gives the seconds that it took."""
+_Prepare: TypeAlias = Callable[[Binding, Sequence[Any]], Callable[..., Any]]
 
 _ROUNDS = 3  # each takes every configuration in turn, so that a busy moment does not decide
 _SECONDS_A_TURN = 0.01
@@ -64,11 +71,12 @@ class Tuner:
         candidates: Sequence[tuple[Constants, Binding]],
         variants: Variants,
         trial: Callable[[Binding], Trial] | None,
+        machine: Machine,
     ) -> Binding:
         """The winner. If none is known and there is no data for a `trial`, the first."""
         if len(candidates) == 1:
             return candidates[0][1]
-        key = self._key(candidates, variants)
+        key = self._key(candidates, variants, machine)
         if (winner := self._winners.get(key, _remembered(key, len(candidates)))) is None:
             if trial is None:
                 return candidates[0][1]
@@ -77,12 +85,15 @@ class Tuner:
             self._report(key, candidates, seconds, winner)
         return candidates[self._winners.setdefault(key, winner)][1]
 
-    def _key(self, candidates: Sequence[tuple[Constants, Binding]], variants: Variants) -> str:
+    def _key(
+        self, candidates: Sequence[tuple[Constants, Binding]], variants: Variants, machine: Machine
+    ) -> str:
         """Sizes share a winner up to the next power of two. The traces stand for the code and the dtypes."""
         scales = [max(int(n) - 1, 0).bit_length() for n in candidates[0][1].sizes.values()]  # type: ignore[arg-type]
         texts = [format_tiles(variants.find(binding)[0].recording.kernel) for _, binding in candidates]
         names = [spelled(constants) for constants, _ in candidates]
-        return disk.key("autotune", repr((scales, host_target(), threads.num_threads())), *names, *texts)
+        workers = None if is_real_gpu(machine) else threads.num_threads()
+        return disk.key("autotune", repr((scales, machine, workers)), *names, *texts)
 
     def _race(self, bindings: Sequence[Binding], trial: Callable[[Binding], Trial]) -> list[float]:
         best, trials, errors = [math.inf] * len(bindings), {}, []
@@ -91,7 +102,7 @@ class Tuner:
                 try:
                     run = trial(binding)
                     best[k], trials[k] = run(), run
-                except (ShapeError, ScheduleError) as error:
+                except (ShapeError, ScheduleError, DeviceError) as error:  # such as too much shared memory
                     errors.append(error)
                 advance()
             for turn in range(_ROUNDS):
@@ -127,7 +138,7 @@ def _remembered(key: str, count: int) -> int | None:
 
 @contextlib.contextmanager
 def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    if sys.stderr is None or not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty() or importlib.util.find_spec("rich") is None:
         yield lambda: None
         return
     from rich.console import Console
@@ -140,13 +151,20 @@ def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 def trials(
-    inputs: Sequence[Any], outputs: Sequence[Any], prepare: Callable[[Binding], Callable[..., Any]]
+    values: Sequence[Any], count: int, prepare: _Prepare, machine: Machine
 ) -> Callable[[Binding], Trial]:
-    """Every run starts from the outputs as they were given, in memory of its own with the same strides."""
+    """Every run starts from the outputs as they were given, in memory of its own with the same strides.
+
+    The first `count` values are the inputs. `prepare` gives the function for a binding and such values.
+    """
+    if is_real_gpu(machine):
+        placed = functools.cache(lambda: _on_gpu(values, count))  # only if there is a race
+        return lambda binding: _gpu_trial(prepare(binding, placed()[1]), *placed())
+    inputs, outputs = values[:count], values[count:]
     copies = [None if output is None else _alike(output) for output in outputs]
 
     def trial(binding: Binding) -> Trial:
-        call = prepare(binding)
+        call = prepare(binding, values)
 
         def run() -> float:
             for copy, output in zip(copies, outputs, strict=True):
@@ -159,6 +177,28 @@ def trials(
         return run
 
     return trial
+
+
+def _on_gpu(values: Sequence[Any], count: int) -> tuple[Queue, list[Any], list[tuple[Any, Any]]]:
+    """The queue, the arguments of a trial, and each output's copy with what it starts from."""
+    first = next((value for value in values if type(value) is DeviceArray), None)
+    queue = current_queue(devices.current()) if first is None else first.queue()
+    given = [upload(queue, value) if type(value) is np.ndarray else value for value in values]
+    copies = [x if x is None else empty(queue, x.shape, x.dtype, x.strides) for x in given[count:]]
+    pairs = zip(copies, given[count:], strict=True)
+    return queue, [*given[:count], *copies], [(copy, output) for copy, output in pairs if copy is not None]
+
+
+def _gpu_trial(
+    call: Callable[..., Any], queue: Queue, args: list[Any], starts: list[tuple[Any, Any]]
+) -> Trial:
+    def run() -> float:
+        for copy, output in starts:
+            copy.assign(output)
+        return timing.seconds(queue, lambda: call(*args))
+
+    run()  # this one compiles
+    return run
 
 
 def _alike(array: Any) -> Any:

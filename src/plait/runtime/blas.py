@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from plait.runtime import threads
@@ -22,7 +23,10 @@ os.register_at_fork(after_in_child=_reset_lock)
 
 @cache
 def _libraries() -> Any:
-    from threadpoolctl import ThreadpoolController  # here, because few programs ever need it
+    try:
+        from threadpoolctl import ThreadpoolController  # here, because few programs ever need it
+    except ImportError:  # Plait also runs from its source tree, with only what compiling needs installed
+        return SimpleNamespace(lib_controllers=())
 
     threads.connect()
     return ThreadpoolController().select(user_api="blas")

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from plait.base import events
 from plait.base.errors import ShapeError
 from plait.base.sizes import Shape, Symbol, evaluate
+from plait.driver.arrays import DeviceArray, upload
 from plait.runtime.plan import Allocation, Launch, LibraryCall, Plan, Runner
 
 _Array = np.ndarray[Any, Any]
@@ -79,28 +80,47 @@ def _caller(call: LibraryCall, results: Sequence[Allocation], sizes: Mapping[Sym
 
     def run(*arrays: _Array) -> tuple[_Array, ...]:
         start = monotonic_ns()
+        operands: list[Any] = [_view(array, *view) for array, view in zip(arrays, views, strict=True)]
+        device = next((x for x in operands if type(x) is DeviceArray), None)
+        if device is not None and not getattr(call.function, "takes_device_arrays", False):
+            operands = [x.download() if type(x) is DeviceArray else x for x in operands]
         with np.errstate(all="ignore"):
-            found = call.function(*[_view(array, *view) for array, view in zip(arrays, views, strict=True)])
+            found = call.function(*operands)
         if events.logs:
             events.record("library", call.name, start)
         # Kernels check no bounds, so nothing may reach them but what they were compiled for.
-        fresh = [np.asarray(x) for x in (found if isinstance(found, tuple) else (found,))]
+        fresh = [_as_array(x) for x in (found if isinstance(found, tuple) else (found,))]
         if (given := [(x.shape, x.dtype) for x in fresh]) != expected:
             raise ShapeError(f"a library call should give arrays of {expected}, but gave {given}")
-        return tuple([_packed(x, result.order) for x, result in zip(fresh, results, strict=True)])
+        packed = [_packed(x, result.order) for x, result in zip(fresh, results, strict=True)]
+        if device is not None:
+            packed = [x if type(x) is DeviceArray else upload(device.queue(), x) for x in packed]
+        return tuple(packed)
 
     return run
 
 
-def _packed(array: _Array, order: tuple[int, ...]) -> _Array:
+def _as_array(value: Any) -> Any:
+    return value if type(value) is DeviceArray else np.asarray(value)
+
+
+def _packed(array: Any, order: tuple[int, ...]) -> Any:
     """A view of an argument is read-only, and so is copied too."""
+    if type(array) is DeviceArray:
+        ordered = array.viewed(np.ndarray.transpose, order)
+        if ordered.is_contiguous and array.writeable:
+            return array
+        return ordered.copy().viewed(np.ndarray.transpose, np.argsort(order))
     flags = array.transpose(order).flags
     if flags.c_contiguous and flags.aligned and flags.writeable:
         return array
     return array.transpose(order).copy().transpose(np.argsort(order))
 
 
-def _view(array: _Array, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Array:
+def _view(array: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     size = array.itemsize
+    if type(array) is DeviceArray:
+        layout = array.address + offset * size, shape, array.dtype, tuple(step * size for step in strides)
+        return DeviceArray(*layout, array.memory, array.library, writeable=False)
     first = as_strided(array, (2,), (offset * size,))[1:] if offset else array
     return as_strided(first, shape, [stride * size for stride in strides], writeable=False)

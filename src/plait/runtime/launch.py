@@ -6,7 +6,7 @@ import ctypes
 import importlib
 import math
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from types import MappingProxyType
 from typing import Any
@@ -16,10 +16,13 @@ import numpy as np
 from plait.base.dtypes import U8
 from plait.base.errors import PlaitError
 from plait.base.sizes import Symbol, dense_strides, evaluate
+from plait.cuda.target import Gpu
 from plait.runtime import memory, native, observe, threads
 from plait.runtime.calls import interleaved
+from plait.runtime.device_launch import DeviceRunner
 from plait.runtime.interpreted import interpreting_runner, is_interpreted
 from plait.runtime.plan import Allocation, Launch, Plan, Runner
+from plait.runtime.targets import Machine
 
 _CONSTANTS = {
     **memory.CONSTANTS,
@@ -34,6 +37,17 @@ _NUMPY_TABLE = {"ndarray": 2, "PyArray_Size": 59, "PyArray_NewFromDescr": 94, "P
 _METH_FASTCALL = 0x80
 
 _bind: Callable[[tuple[object, ...]], Runner] | None = None
+
+
+def runner_on(
+    machine: Machine, plan: Plan, sizes: Mapping[Symbol, int], aligned: bool, constants: Sequence[Any]
+) -> Runner:
+    """As `runner`, for any machine. A GPU keeps its copies of those inputs that are among `constants`."""
+    if not isinstance(machine, Gpu) or machine.emulated:
+        return runner(plan, sizes, aligned)
+    if all(isinstance(step, Launch) for step in plan.launches):
+        return DeviceRunner(plan, sizes, machine, constants)
+    return interleaved(plan, sizes, lambda part: DeviceRunner(part, sizes, machine, constants))
 
 
 def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({}), aligned: bool = False) -> Runner:

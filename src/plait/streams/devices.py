@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 from plait.base.errors import DeviceError
 from plait.base.source import user_line
-
-CPU = "cpu"
+from plait.driver import device as gpus
+from plait.driver.arrays import DeviceArray
+from plait.runtime.targets import CPU as CPU
+from plait.runtime.targets import mixed as mixed
 
 _ALIASES = {"cpu": CPU, "cpu:0": CPU}
-DLPACK_DEVICES = {CPU: (1, 0)}
 _DLPACK_NAMES = {
     1: "cpu",
     2: "cuda",
@@ -21,14 +24,23 @@ _DLPACK_NAMES = {
 
 
 def checked_device(device: object) -> str:
-    """The name of a device that Plait has. PyTorch's and JAX's device objects print as their names."""
-    if (name := _ALIASES.get(str(device))) is None:
-        raise DeviceError(f"there is no device {str(device)!r}", user_line(), 'The only device is "cpu".')
-    return name
+    """The name of a device that Plait has. PyTorch's device objects print as their names."""
+    if (name := _ALIASES.get(str(device))) is not None:
+        return name
+    if (found := re.fullmatch(r"cuda(?::([0-9]+))?", str(device))) is None:
+        remedy = 'The devices are "cpu", "cuda" for the current GPU, and "cuda:0", "cuda:1" and so on.'
+        raise DeviceError(f"there is no device {str(device)!r}", user_line(), remedy)
+    return (gpus.numbered(int(found[1])) if found[1] else gpus.current()).name
+
+
+def is_gpu(device: str) -> bool:
+    return device.startswith("cuda:")
 
 
 def device_of(array: object) -> str:
     """Where an array of any library is. That may be a device which Plait does not have."""
+    if type(array) is DeviceArray:
+        return array.device.name
     try:
         kind, number = array.__dlpack_device__()  # type: ignore[attr-defined]
     except (AttributeError, ValueError, BufferError):  # DLPack has no number for PyTorch's "meta"
@@ -40,8 +52,4 @@ def device_of(array: object) -> str:
 
 def require_device(array: object, device: str) -> None:
     if (found := device_of(array)) != device:
-        raise DeviceError(
-            f"a tensor on {found!r} cannot be used on {device!r}",
-            user_line(),
-            "Move it with its own library first, as with tensor.cpu().",
-        )
+        raise mixed(device, found)

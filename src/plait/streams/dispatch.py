@@ -6,6 +6,7 @@ A fused function makes the same choice in its guards. Every launch then takes on
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from types import MethodType
@@ -14,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from plait.base.errors import ShapeError
+from plait.driver.arrays import DeviceArray
 from plait.streams import results
-from plait.streams.devices import CPU, require_device
+from plait.streams.devices import CPU, mixed, require_device
 from plait.streams.failures import READ_ONLY, WriteError
 from plait.streams.failures import refuse_write as refuse_write
-from plait.streams.host import CONTAINERS, DEEPEST, Array, map_leaves, read_only
+from plait.streams.host import CONTAINERS, DEEPEST, frozen, leaves_of, map_leaves, read_only
 from plait.streams.promise import TensorAsync
-from plait.streams.stream import Stream, snapshot, submit
-from plait.streams.tensor import Tensor, computed, holding, host_array, tensor
+from plait.streams.stream import Stream, Work, snapshot, submit
+from plait.streams.tensor import Tensor, array_for, computed, holding, tensor, uploaded
 
 _PLACE = object()  # of an array in a container
 _OURS = frozenset({Tensor, TensorAsync})
@@ -91,8 +93,18 @@ def launch(
         if kwargs:
             inputs, tree = _flat(args, kwargs, device)
     call = (copy_context(), function, as_tensors, tree, outline, layouts)
-    made = submit(stream, name, MethodType(_run, call), inputs, layouts, False)
+    work: Work = MethodType(_run, call)
+    if device != CPU:
+        require_ours_on(device, leaves_of((args, kwargs)))
+        work = functools.partial(_run_on_gpu, device, as_tensors, work)
+    made = submit(stream, name, work, inputs, layouts, False)
     return made[0] if outline is None else results.filled(outline, made)
+
+
+def require_ours_on(device: str, values: Iterable[Any]) -> None:
+    for value in values:
+        if type(value) in _OURS and value.device != device:
+            raise mixed(device, value.device)
 
 
 def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[tuple[Any, ...], Any]:
@@ -117,18 +129,32 @@ def _flat(args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> tuple[t
 
 
 def kept(value: Any, device: str) -> Any:
-    """An argument as the queue holds it: a host array is copied."""
-    copied = type(value) not in _AS_THEY_ARE and is_host_array(value)
-    return snapshot(host_array(value, device)) if copied else value
+    """An argument as the queue holds it: another library's array is copied."""
+    copied = type(value) not in _AS_THEY_ARE and (is_host_array(value) or type(value) is DeviceArray)
+    return snapshot(array_for(value, device)) if copied else value
 
 
-def _run(call: tuple[Any, ...], args: list[Any]) -> list[Array]:
+def _run_on_gpu(device: str, as_tensors: bool, run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+    for k, value in enumerate(args):
+        value = value._array if type(value) is Tensor else value
+        if type(value) is np.ndarray and as_tensors:
+            value = uploaded(value, device)
+        if type(value) is DeviceArray:
+            args[k] = value.view(writeable=False) if as_tensors else frozen(value.download())
+    return run(args)
+
+
+def _run(call: tuple[Any, ...], args: list[Any]) -> list[Any]:
     context, function, as_tensors, tree, outline, layouts = call
     for k, value in enumerate(args):
         if type(value) is Tensor:
+            if type(value._array) is DeviceArray:  # on a GPU's stream it has been taken out
+                raise mixed(CPU, value.device)
             value = read_only(value._array)
         if type(value) is np.ndarray:
             args[k] = holding(value) if as_tensors else value.view()
+        elif type(value) is DeviceArray:
+            args[k] = holding(value)
     kwargs = {}
     if tree is not None:
         start, containers = tree

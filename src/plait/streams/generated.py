@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Any
 
 from plait.streams.dispatch import kept
-from plait.streams.host import Array, Layout
+from plait.streams.host import Layout
 from plait.streams.promise import TensorAsync
 from plait.streams.results import settled
 from plait.streams.stream import Stream, submit
@@ -36,7 +36,7 @@ class Generated:
         self._is_long = False
 
     def launch(self, stream: Stream, inputs: Sequence[Any]) -> list[TensorAsync]:
-        """The inputs are TensorAsyncs, numbers, and ndarrays that stay as they are."""
+        """The inputs are TensorAsyncs, numbers, and arrays that stay as they are."""
         return submit(stream, self._name, self._work, inputs, self._layouts, self._is_long)
 
     def call(self, stream: Stream, args: Sequence[Any]) -> TensorAsync | tuple[TensorAsync, ...]:
@@ -45,7 +45,7 @@ class Generated:
         made = submit(stream, self._name, self._work, inputs, self._layouts, self._is_long)
         return made[0] if len(made) == 1 else tuple(made)
 
-    def _work(self, inputs: list[Any]) -> list[Array]:
+    def _work(self, inputs: list[Any]) -> list[Any]:
         if self._run is None:  # Two streams may both get here. The compiler's cache lets only one compile.
             self._run = self._prepare(inputs)
         start = monotonic_ns()

@@ -13,7 +13,8 @@ from plait.base.source import namesake, user_line
 from plait.streams import results
 from plait.streams.devices import CPU
 from plait.streams.dispatch import first_promise, is_host_array, launch
-from plait.streams.host import map_leaves
+from plait.streams.gpu import common_device, exporter_for
+from plait.streams.host import leaves_of, map_leaves
 from plait.streams.overloaded import Overloaded
 from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream
@@ -99,6 +100,7 @@ class Op(Overloaded[P, R]):
 
     def _run_here(self, args: Any, kwargs: Any) -> Any:
         libraries: set[str] = set()
+        device = common_device(leaves := leaves_of((args, kwargs)))
 
         def as_tensor(value: Any) -> Any:
             if type(value) is Tensor or is_host_array(value):
@@ -108,10 +110,13 @@ class Op(Overloaded[P, R]):
 
         args, kwargs = map_leaves(as_tensor, (args, kwargs))
         out = self._out(*args, **kwargs)
-        layouts, outline = results.layouts(out, CPU), results.outline(out)
+        layouts, outline = results.layouts(out, device), results.outline(out)
         found = results.flattened(self.__wrapped__(*args, **kwargs), outline)
         made = [holding(results.checked(*pair).view()) for pair in zip(found, layouts, strict=True)]
-        if libraries == {"numpy"} or ("torch" in libraries and "plait" not in libraries):
+        if device != CPU:
+            export = exporter_for(device, leaves)
+            made = made if export.library is None else [export(t._array) for t in made]
+        elif libraries == {"numpy"} or ("torch" in libraries and "plait" not in libraries):
             made = [to_torch(t.numpy()) if "torch" in libraries else unwrapped(t) for t in made]
         return results.filled(outline, made)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 from plait.base.dtypes import DType
 from plait.base.errors import LaunchError
 from plait.base.source import user_line
+from plait.driver.arrays import DeviceArray
 from plait.streams.failures import Failure, refuse_write
 from plait.streams.host import Array, Layout
 from plait.streams.operators import Operators
@@ -28,7 +29,7 @@ class TensorAsync(Operators):
 
     __slots__ = ("_layout", "_outcome", "_stream", "_ticket")
     _layout: Layout
-    _outcome: Array | Failure | None  # to be read only once the stream has finished the ticket
+    _outcome: Array | DeviceArray | Failure | None  # to be read only once the stream has finished the ticket
     _stream: Stream
     _ticket: int
 
@@ -69,7 +70,7 @@ class TensorAsync(Operators):
             outcome.throw()
         return holding(outcome)
 
-    def _settled(self) -> Array | Failure:
+    def _settled(self) -> Array | DeviceArray | Failure:
         if self._outcome is None:
             problem = (
                 "this process was forked before the launch had finished, so only its parent has the result"

@@ -12,11 +12,15 @@ import numpy as np
 
 from plait.base.errors import LaunchError, ShapeError
 from plait.base.source import user_line
+from plait.driver.arrays import PLAIT, DeviceArray, empty
+from plait.driver.memory import Block
 from plait.runtime import memory
+from plait.streams.devices import CPU
 from plait.streams.host import (
     CONTAINERS,
     Array,
     Layout,
+    byte_strides,
     essential_strides,
     frozen,
     is_frozen,
@@ -27,7 +31,7 @@ from plait.streams.host import (
     read_only,
 )
 from plait.streams.promise import TensorAsync
-from plait.streams.tensor import Tensor, host_array
+from plait.streams.tensor import Tensor, array_for, uploaded
 
 _describe = operator.attrgetter("shape", "dtype", "strides")
 _REMEDY = "Return what `out` says, or correct `out`."
@@ -97,26 +101,26 @@ def _contradiction(promised: str, result: Any) -> ShapeError:
     return ShapeError(f"`out` promised {promised}, but the function returned {found}", None, _REMEDY)
 
 
-def checked(value: Any, layout: Layout) -> Array:
-    """A result as an ndarray, if it is what the layout promised."""
+def checked(value: Any, layout: Layout) -> Any:
+    """A result as an array on the layout's device, if it is what the layout promised."""
     if type(value) is TensorAsync:
         problem = "the function returned a TensorAsync, which it did not get as an argument"
         raise LaunchError(problem, None, "Pass it to the launch as an argument, and it arrives as a Tensor.")
-    array = None
+    array: Any = None
     if type(value) in (bool, int, float, complex):
         array = np.asarray(value, np.result_type(layout.dtype, value))
     elif (
         is_numeric(value.dtype)
         if isinstance(value, np.ndarray | np.generic)
-        else hasattr(value, "__dlpack__")
+        else hasattr(value, "__dlpack__") or type(value) is DeviceArray
     ):
-        array = host_array(value, layout.device)
+        array = array_for(value, layout.device)
     if array is None or array.shape != layout.shape or array.dtype != layout.dtype:
         raise _contradiction(f"shape {layout.shape} and dtype {layout.dtype}", value)
-    return array
+    return array if layout.device == CPU or type(array) is DeviceArray else uploaded(array, layout.device)
 
 
-def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
+def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Any]:
     """Turn a launch's results, of which this list has the caller's only references, into frozen arrays.
 
     A value must never change, so one is copied if anybody could still write to its memory: the function
@@ -125,6 +129,9 @@ def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
     for k, layout in enumerate(layouts):
         if type(values[k]) is Tensor:
             values[k] = values[k]._array
+        if layout.device != CPU:
+            _settle_on_gpu(values, k, layout)
+            continue
         if type(values[k]) is not np.ndarray or _describe(values[k]) != layout[:3]:
             values[k] = laid_out(checked(values[k], layout), layout)
         if _is_private(values, k):
@@ -134,6 +141,21 @@ def settled(values: list[Any], layouts: Sequence[Layout]) -> list[Array]:
         else:
             values[k] = frozen(laid_out(memory.aligned_copy(values[k]), layout))
     return values
+
+
+def _settle_on_gpu(values: list[Any], k: int, layout: Layout) -> None:
+    values[k] = checked(values[k], layout)
+    is_private = sys.getrefcount(values[k]) == 2 and sys.getrefcount(values[k].memory) == 2
+    array = values[k].view(PLAIT)
+    owned = array.memory.frozen or (is_private and type(array.memory) is Block)
+    if owned and byte_strides(array) == layout.strides:
+        with array.device:  # it may be an argument that nothing has read, which is not there yet
+            array.memory.use(array.queue())
+        values[k] = array
+    else:
+        values[k] = empty(array.queue(), layout.shape, layout.dtype, layout.strides)
+        values[k].assign(array)
+    values[k].memory.frozen = True
 
 
 def _is_private(arrays: list[Array], k: int) -> bool:

@@ -12,15 +12,19 @@ import numpy as np
 
 from plait.base import events
 from plait.base.source import line_at, user_frame
+from plait.driver import queues
+from plait.driver.arrays import DeviceArray, upload
+from plait.driver.device import named
 from plait.runtime import memory
-from plait.streams.devices import CPU, checked_device
+from plait.streams.devices import CPU, checked_device, mixed
 from plait.streams.failures import Failure
+from plait.streams.gpu_worker import GpuWorker
 from plait.streams.host import Array, Layout, byte_strides, frozen
 from plait.streams.promise import TensorAsync
-from plait.streams.tensor import host_array
+from plait.streams.tensor import array_for
 from plait.streams.worker import Job, Worker, refuse_on_device, this_thread
 
-Work: TypeAlias = Callable[[list[Any]], Sequence[Array]]
+Work: TypeAlias = Callable[[list[Any]], Sequence[Array | DeviceArray]]
 """Runs on the device thread: from the inputs' values to frozen arrays with the layouts that were promised."""
 
 _new = object.__new__
@@ -30,6 +34,7 @@ _new = object.__new__
 class Stream:
     """A device thread, and the queue of launches that it runs in order. Any thread may use it.
 
+    On "cuda" the thread feeds a CUDA stream of its own, and a launch is done once the GPU has run it.
     It holds at most `max_pending` launches, and a further one blocks its caller. Leaving `with` closes it.
     """
 
@@ -41,7 +46,8 @@ class Stream:
             raise TypeError(f"max_pending must be an int, not {max_pending!r}")
         if operator.index(max_pending) < 1:
             raise ValueError(f"max_pending must be at least 1, not {max_pending}")
-        self._worker = Worker(self._device, operator.index(max_pending), _execute)
+        kind = Worker if self._device == CPU else GpuWorker
+        self._worker = kind(self._device, operator.index(max_pending), _execute)
         weakref.finalize(self, self._worker.abandon).atexit = False
 
     @property
@@ -66,7 +72,16 @@ class Stream:
         if this_thread.is_device:
             raise refuse_on_device("put an array on a stream")
         self._worker.require_open()
-        copy = frozen(memory.aligned_copy(host_array(array, self._device)))
+        copy: Any = array_for(array, self._device)
+        if type(copy) is DeviceArray:
+            copy = snapshot(copy)
+        elif self._device == CPU:
+            copy = frozen(memory.aligned_copy(copy))
+        else:
+            with (device := named(self._device)):
+                is_packed = copy.flags.c_contiguous or copy.flags.f_contiguous
+                copy = upload(queues.upload_queue(device), copy if is_packed else copy.copy("K"))
+            copy.memory.frozen = True
         made = _new(TensorAsync)
         made._layout = Layout(copy.shape, copy.dtype, byte_strides(copy), self._device)
         made._outcome, made._stream, made._ticket = copy, self, 0
@@ -110,9 +125,14 @@ class Stream:
         )
 
 
-def snapshot(array: Array) -> Array:
-    """A copy that can never change, packed in the array's own order of axes."""
-    return frozen(memory.copy(array))
+def snapshot(array: Any) -> Any:
+    """A copy that can never change, packed in the array's own order of axes, and on its device."""
+    if type(array) is not DeviceArray:
+        return frozen(memory.copy(array))
+    copy = array.copy("K")
+    with copy.device:
+        copy.memory.frozen, copy.memory.ready = True, copy.memory.queue.record()
+    return copy
 
 
 def submit(
@@ -151,6 +171,8 @@ def _execute(job: Job) -> Failure | None:
                 if (worker := value._stream._worker).finished < value._ticket:
                     worker.wait(value._ticket, what="another stream")
                 if type(outcome := value._outcome) is not np.ndarray:
+                    if type(outcome) is DeviceArray:  # a stream on a GPU has taken these out
+                        raise mixed(CPU, value.device)
                     failure = outcome or value._settled()
                     break
                 value = outcome

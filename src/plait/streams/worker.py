@@ -153,15 +153,26 @@ class Worker:
 
     def _serve(self) -> None:
         this_thread.is_device = True
+        if self._run_jobs():
+            self._thread = None
+            if self._abandoned:
+                self._retire()
+
+    def _greet(self) -> None:
+        if (greeting := self._greeting) is not None:
+            self._greeting = None
+            greeting.release()
+
+    def _run_jobs(self) -> bool:
+        """Until the stream ends. False if a launch has forked, and this is the child."""
         jobs, execute = self._jobs, self._execute
         while (job := jobs.get()) is not None:
-            if (greeting := self._greeting) is not None:
-                self._greeting = None
-                greeting.release()
+            if self._greeting is not None:
+                self._greet()
             failure = execute(job)
             del job  # the arguments go back to the pool before anybody hears that the launch is done
             if jobs is not self._jobs:
-                return  # the launch has forked, and this is the child
+                return False
             if failure is not None:
                 failure.release_locals()
                 failure.enlist(self.unraised)
@@ -169,9 +180,7 @@ class Worker:
             self.finished = ticket = self.finished + 1
             if ticket in self._waiting:  # without the lock, which a waiting signal handler may hold
                 self._wake(ticket)
-        self._thread = None
-        if self._abandoned:
-            self._retire()
+        return True
 
     def _wake(self, ticket: int) -> None:
         for callback in tuple(self._waiting.pop(ticket, ())):

@@ -61,14 +61,25 @@ class Trace:
     recipe: Recipe
     computes_numbers: bool
 
-    def bind(self, run: Callable[..., Sequence[Any]] | None, sizes: Sizes) -> Callable[..., Sequence[Any]]:
-        """The function from sources to leaves, given the one from the graph's inputs to its outputs."""
+    @property
+    def constants(self) -> list[object]:
+        return [feed for feed in self.feeds if type(feed) is not Term]
+
+    def bind(
+        self, run: Callable[..., Sequence[Any]] | None, sizes: Sizes, view: Callable[..., Any] | None = None
+    ) -> Callable[..., Sequence[Any]]:
+        """The function from sources to leaves, given the one from the graph's inputs to its outputs.
+
+        For arrays that are not NumPy's, `view(take, array, how)` does what `take(array, how)` would.
+        """
         direct = len(self.feeds) == len(self.sources) and all(map(operator.is_, self.feeds, self.sources))
         if run is not None and direct and self.recipe.plain:
             return run
         checks, leaves = self.recipe.checks, self.recipe.leaves
         terms = postorder([root for root in (*self.feeds, *leaves) if type(root) is Term], subterms)
         given = {term: _concrete(term.args[0], sizes) for term in terms if SIZES in subterms(term)}
+        if view is not None:
+            given |= {term: Term(view, (term.function, *term.args)) for term in terms if _is_view(term)}
         given[_COMPUTED] = Term(run, self.feeds)
         if self.recipe.plain and run is not None:
             inputs = replay(self.sources, self.feeds, given)
@@ -77,6 +88,10 @@ class Trace:
             values = replay(self.sources, (*leaves, *checks), given)
             call = (lambda *sources: values(*sources)[: len(leaves)]) if checks else values
         return _quietly(call) if self.computes_numbers else call
+
+
+def _is_view(term: Term) -> bool:
+    return any(arg.function is _concrete for arg in subterms(term))
 
 
 def _concrete(how: Any, sizes: Sizes) -> Any:
