@@ -16,6 +16,7 @@ from plait.auto.windows import Order, Reader, Storage, axis_symbols
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, FLOATS, DType
 from plait.base.sizes import Shape, Symbol, as_atom, dense_strides, exact_quotient, substitute
+from plait.cuda.target import Gpu
 from plait.graph.indexing import Element
 from plait.graph.ir import Call, Cast, Contract, Graph, Input, Map, Node, Operation, Output, View, call_of
 from plait.graph.rewrites import multiply_and_sum, simplify
@@ -36,12 +37,12 @@ class Partition:
     orders: dict[Node, Order]  # of the outputs, and of what tasks read and write
 
 
-def partition(graph: Graph) -> Partition:
+def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
     if not any(isinstance(node.op, Contract | Call) for node in graph.nodes):
         graph = rewrite_for_speed(graph)
         orders = {output.node: output.order for output in graph.outputs}
-        return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph)), orders)
-    uses_blas = leaves_cores_to_blas(Storage(graph))
+        return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph, gpu=gpu)), orders)
+    uses_blas = gpu is None and leaves_cores_to_blas(Storage(graph))
     finder = _Finder(graph := graph if uses_blas else split_long_sums(graph), uses_blas)
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
@@ -62,7 +63,8 @@ def partition(graph: Graph) -> Partition:
         renamed.append(replace(task, inputs=tuple(inputs), outputs=tuple(names[n] for n in task.outputs)))
     outputs = tuple(names[output.node] for output in graph.outputs)
     orders = {names[node]: order for node, order in storage.orders.items()}
-    return Partition(graph, rest.inputs[: len(graph.inputs)], outputs, tuple(segment(rest, renamed)), orders)
+    steps = tuple(segment(rest, renamed, gpu))
+    return Partition(graph, rest.inputs[: len(graph.inputs)], outputs, steps, orders)
 
 
 def _remainder(storage: Storage, results: list[Node], stored: list[Node], updated: list[Output]) -> Graph:

@@ -6,17 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
-from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors
-from plait.auto.groups import Group, volume
+from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors, elements
+from plait.auto.groups import SHORT, Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
 from plait.base.sizes import Shape
+from plait.cuda.target import Gpu
 from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
 ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 _MAX_MEMBERS = 24
 _LOOK_BACK = 4
+_FOLDED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,7 +43,7 @@ class _Kernel:
     needed: bool = False  # by another kernel, so it can no longer be put off
 
 
-def segment(graph: Graph, tasks: Sequence[Segment] = ()) -> list[Segment]:
+def segment(graph: Graph, tasks: Sequence[Segment] = (), gpu: Gpu | None = None) -> list[Segment]:
     """The fusions in launch order. Empty arrays need no kernel, nor does what only they read.
 
     `tasks` are finished segments to put among them: they read outputs of the graph, and write inputs.
@@ -55,7 +57,7 @@ def segment(graph: Graph, tasks: Sequence[Segment] = ()) -> list[Segment]:
     needed = set(postorder([output.node for output in graph.outputs], sources))
     work: dict[Node, Space | Segment] = {n: s for n, s in spaces.items() if n in needed and 0 not in n.shape}
     work |= {node: task for task in tasks for node in task.outputs}
-    kernels = _gather(postorder(work.values(), lambda item: [work[n] for n in _read(item) if n in work]))
+    kernels = _gather(postorder(work.values(), lambda item: [work[n] for n in _read(item) if n in work]), gpu)
     home = {node: k.group for k in kernels if isinstance(k.group, Group) for node in k.group.members}
     for node, group in home.items():
         escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not group)
@@ -72,7 +74,7 @@ def _read(item: Space | Segment) -> Sequence[Node]:
     return item.inputs if isinstance(item, Segment) else [read.node for read in item.reads]
 
 
-def _gather(items: Sequence[Space | Segment]) -> list[_Kernel]:
+def _gather(items: Sequence[Space | Segment], gpu: Gpu | None) -> list[_Kernel]:
     """Each anchor joins a kernel that it reads from, or a recent one with like loops, or a new one."""
     kernels: dict[_Kernel, None] = {}
     home: dict[Node, _Kernel] = {}
@@ -94,9 +96,8 @@ def _gather(items: Sequence[Space | Segment]) -> list[_Kernel]:
             if kernel.needed and kernel.turn < latest:
                 continue
             grown = groups[kernel].adding(space)
-            if objection := _objection(
-                groups[kernel], grown, space, kernel in sources, space.node in normalising
-            ):
+            objection = _objection(groups[kernel], grown, space, kernel in sources, space.node in normalising)
+            if objection := objection or (_gpu_objection(grown, gpu) if gpu else None):
                 reason = reason or objection
                 continue
             kernel.group = grown
@@ -157,6 +158,22 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
             and (isinstance(node.op, Reduce) or not spanned)
         ):
             return "it needs all of a large earlier result at once"
+    return None
+
+
+def _gpu_objection(grown: Group, gpu: Gpu) -> str | None:
+    """Blocks must be many, and what a thread carries from row to row must fit in its registers."""
+    if grown.largest.size <= SMALL:
+        return None
+    reductions = [node for node in grown.members if isinstance(node.op, Reduce)]
+    folded = [node for node in reductions if any(factor.reduced for factor in grown.factors(node))]
+    if sum(elements(node.shape) * max(node.dtype.itemsize, 4) for node in folded) > _FOLDED_BYTES:
+        return "its results are too many for one block to carry from row to row"
+    kept = [
+        volume(r for r in grown.private[node] if not r.reduced) for node in reductions if node not in folded
+    ]
+    if max(kept, default=1) > SHORT and volume(grown.shared) < 2 * gpu.processors:
+        return "it needs the whole result of a reduction that takes many blocks"
     return None
 
 

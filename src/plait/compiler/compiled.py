@@ -11,6 +11,7 @@ from plait.base.sizes import Shape
 from plait.compiler.explain import explain
 from plait.compiler.generated import Kernel, check_stage
 from plait.compiler.kernels import History, code_for, process_history, scheduled_code
+from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
 from plait.graph.verify import verify_graph
@@ -40,7 +41,7 @@ class Compiled:
 def compile_graph(graph: Graph, target: Machine, *, alone: bool = False) -> Compiled:
     """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text."""
     verify_graph(graph)
-    parts = partition(graph)
+    parts = partition(graph, target if isinstance(target, Gpu) else None)
     history = History() if alone else process_history
     memory = _Memory(parts)
     kernels: list[Kernel] = []

@@ -188,7 +188,7 @@ class _Writer(Memory):
         if unrolls and isinstance(trips, int) and copies * trips <= _MOST_COPIES:
             self.copies, stop = copies * max(trips, 1), trips
             self.text.say("#pragma unroll")
-        end = bare(self.indices.text(stop))
+        end = self.indices.text(stop)
         if self.names.given.get(var) not in self.loop_names:
             self.rename(var)
         head = self.indices.declare(var, stop)
@@ -196,6 +196,6 @@ class _Writer(Memory):
         self.loop_names.add(name)
         with self.text.braces(f"for ({head} = 0; {name} < {end}; ++{name})"):
             if stop != loop.stop:  # a constant trip count keeps the indices of registers constant
-                self.text.say(f"if ({name} >= {bare(self.indices.text(loop.stop))}) continue;")
+                self.text.say(f"if ({name} >= {self.indices.text(loop.stop)}) continue;")
             self.block(loop.body)
         self.copies = copies

@@ -100,6 +100,16 @@ def least_extent(origin: Origin) -> int:
     return 1
 
 
+def is_fixed(origin: Origin) -> bool:
+    """Whether the schedule alone gives its extent, whatever the shapes are."""
+    match origin:
+        case Part(cut):
+            return origin.is_fixed or (cut.fixed and is_fixed(cut.whole))
+        case Merged(outer, inner):
+            return is_fixed(outer) and is_fixed(inner)
+    return origin.extent == 1
+
+
 def split(origin: Origin, factor: Size, *, inner: bool, fixed: bool) -> tuple[Part, ...]:
     other = cdiv(origin.extent, factor)
     return Split(origin, *((other, factor) if inner else (factor, other)), inner, fixed).parts

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Size, Symbol, at_most, cdiv, product, symbols
+from plait.base.sizes import Shape, Size, Symbol, at_most, cdiv, modulo, product, symbols
 from plait.cuda.collectives import all_reduce
 from plait.cuda.ir import Scope, ThreadProgram
 from plait.graph.ir import Node
@@ -21,6 +21,7 @@ from plait.loops.expr import Buffer, Holds, Memory, index, load
 from plait.loops.ir import (
     Accumulate,
     Allocate,
+    Barrier,
     Block,
     Fold,
     For,
@@ -43,11 +44,10 @@ from plait.loops.substitute import live, substitute
 from plait.pipeline import inline_iterations, run_pipelines
 from plait.pipeline.accesses import accesses
 from plait.pipeline.rings import Ring
-from plait.schedule.axes import Part, loop_variable
-from plait.schedule.banks import choose_swizzles
+from plait.schedule.axes import is_fixed, loop_variable
 from plait.schedule.flow import Flow
 from plait.schedule.launch import BLOCK_KINDS, THREAD_KINDS, Launch
-from plait.schedule.lower import Lowering, as_lowered
+from plait.schedule.lower import Lowering, as_lowered, offset_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 from plait.schedule.storage import Memories
 
@@ -66,10 +66,8 @@ def lower_to_threads(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyTyp
         kernel = _run_pipelines(kernel, launch)
     buffers = [buffer for s in walk(kernel.body) if isinstance(s, Allocate) for buffer in s.buffers]
     scopes |= {buffer: scopes[_tile(buffer)] for buffer in buffers if _tile(buffer) in scopes}
-    passed = [b for b in buffers if b.memory == "shared" and b is _tile(b) and scopes.get(b) == "block"]
-    swizzles = choose_swizzles(kernel.body, passed, launch.thread)
     kernel = replace(kernel, body=_whole_tiles(kernel.body, 0))
-    return ThreadProgram(kernel, launch.threads, launch.blocks, not pipelined, scopes, swizzles)
+    return ThreadProgram(kernel, launch.threads, launch.blocks, not pipelined, scopes)
 
 
 def _tile(buffer: Buffer) -> Buffer:
@@ -128,6 +126,7 @@ class _Threads(Lowering):
         self.memories = Memories(flow, self.kinds, self.launch)
         self.counts: dict[Node, Size | None] = {}  # the most elements under a result, if the splits say
         self.serial: set[tuple[Node, int]] = set()  # loops that cannot be what they were asked to be
+        self.synchronised: list[Buffer] = []  # these have their barriers already
 
     def scopes(self) -> dict[Buffer, Scope]:
         found = {
@@ -137,6 +136,7 @@ class _Threads(Lowering):
             found[self.arguments[node]] = (
                 "thread" if node in self.scratch else self.memories.output_scope(node)
             )
+        found |= dict.fromkeys(self.synchronised, "thread")
         return {buffer: scope for buffer, scope in found.items() if buffer.memory != "local"}
 
     def fold(self, node: Node, reduction: Reduction, dtype: DType) -> Fold:
@@ -146,10 +146,14 @@ class _Threads(Lowering):
             (axis, kind) for axis, kind in zip(nest.axes, self.kinds[node], strict=True) if axis.reduced
         ]
         source = self.counts[nest.args[0]] if self.flow[nest.args[0]].partial else 1
-        fixed = all(isinstance(axis.origin, Part) and axis.origin.is_fixed for axis, _ in reduced)
+        fixed = all(is_fixed(axis.origin) for axis, _ in reduced)
         count = source * product(axis.extent for axis, _ in reduced) if fixed and source else None
         self.counts[node] = count
-        chain = product(axis.extent for axis, kind in reduced if kind not in ("vector", *THREAD_KINDS))
+        launch = self.launch
+        parts = launch.number(launch.reduced(node, BLOCK_KINDS))[1]
+        chain = product(axis.extent for axis, kind in reduced if kind != "vector" and "." not in kind)
+        if parts != 1:
+            chain += cdiv(parts, launch.number(launch.repeated(node, THREAD_KINDS))[1])
         exact = not reduction.settles or (count is not None and at_most(count, _EXACT_COUNT))
         return reduction.fold(dtype, not (fixed and exact and at_most(chain, SHORT_CHAIN)), tree=True)
 
@@ -224,21 +228,28 @@ class _Threads(Lowering):
         return (Allocate((), body, leaders[0].line),)  # one statement, which pipelining moves as a whole
 
     def across_blocks(self, leaders: list[Node]) -> Block:
-        """Each block publishes its state. Then the threads that have the same one share the reading."""
+        """Each block publishes its state. Then the threads that have the same one share the reading.
+
+        In a loop, it publishes in two places by turns. Nobody is back at one before all have passed the
+        barrier of the other, so one barrier an iteration is enough, where an analysis would put two.
+        """
         launch, node, line = self.launch, leaders[0], leaders[0].line
         helpers, blocks = launch.repeated(node, THREAD_KINDS), launch.reduced(node, BLOCK_KINDS)
         (helper, helping), (part, parts) = launch.number(helpers), launch.number(blocks)
         column, columns = launch.number(kind for kind in THREAD_KINDS if kind not in helpers)
         team = launch.number(kind for kind in BLOCK_KINDS if kind not in blocks)[0]
         count = self.accumulators[node][0].size or 0
+        nest, size = self.flow[node], launch.blocks * count * columns
+        iteration = offset_of(nest, [k for k in self.kept(node, 0) if k < nest.first_reduced])
         published = {
-            buffer: Buffer(f"{buffer.name}_all", buffer.dtype, "global", launch.blocks * count * columns)
+            buffer: Buffer(f"{buffer.name}_all", buffer.dtype, "global", size * (1 if iteration == 0 else 2))
             for leader in leaders
             for buffer in self.accumulators[leader]
         }
+        self.synchronised += published.values()
 
         def place(of: Size, element: Size) -> Size:
-            return ((team * count + element) * parts + of) * columns + column
+            return modulo(iteration, 2) * size + ((team * count + element) * parts + of) * columns + column
 
         def publish(element: Size) -> Block:
             at = index(place(part, element))
@@ -258,6 +269,7 @@ class _Threads(Lowering):
 
         body = (
             *repeat("element", count, publish),
+            Barrier(grid=True),
             *self.start(tuple(leaders)),
             *repeat(
                 "part",
@@ -265,7 +277,8 @@ class _Threads(Lowering):
                 lambda k: repeat("element", count, lambda element: gather(k * helping + helper, element)),
             ),
         )
-        return allocate(published.values(), body) + self.across_threads(leaders, helpers)
+        whole = Allocate((), allocate(published.values(), body), line)
+        return (whole, *self.across_threads(leaders, helpers))
 
     def store(self, node: Node, values: State) -> Block:
         launch, body = self.launch, list[Statement]()

@@ -6,14 +6,14 @@ lengths get the same calls, and with them one general kernel.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from plait.auto.anchors import SMALL
-from plait.auto.gpu.layout import Keep, Layout, is_constant, roles_of
+from plait.auto.gpu.layout import Layout, is_constant, roles_of
 from plait.auto.gpu.loads import read_again
 from plait.auto.groups import Group, Run, volume
-from plait.auto.spaces import Access
 from plait.auto.tiling import covering, transposed_run
 from plait.base.sizes import symbols
 from plait.cuda.target import WARP, WIDEST_ACCESS, Gpu
@@ -24,10 +24,12 @@ TINY = SMALL // 8
 BLOCK = 128  # threads, unless more must work together
 LARGE_BLOCK = 512  # the most threads that can each have 128 registers
 _KEPT_BYTES = 192  # of a row, in each thread's registers
+_KEPT_ELEMENTS = 32
+_IN_FLIGHT = 64  # bytes that a thread loads at once; twice that if a processor has only one block
 _MOST_STEPS = 8  # that are written out
-_MOST_INSTRUCTIONS = 2048  # that are written out
+_MOST_INSTRUCTIONS = 4096  # that are written out
 _SEGMENT = 8  # vectors that fill a cache line
-_LEAST_SIDE = 32  # of a tile that is transposed
+_SPARE_BYTES = 4 << 10  # of shared memory, for what else a block exchanges
 
 
 def layouts(group: Group, gpu: Gpu) -> Iterator[Layout]:
@@ -53,26 +55,21 @@ def _rounded(number: int) -> int:
 class _Chooser:
     def __init__(self, group: Group, gpu: Gpu) -> None:
         self.group, self.gpu = group, gpu
-        members = group.members
-        accesses = [(n, a) for n, each in group.accesses.items() for a in each if a.node and a.weight >= 1]
-        heaviest = max((a.weight for _, a in accesses), default=0)
-        self.large = [
-            (n, a) for n, a in accesses if a.weight * 32 >= heaviest and self.spans(a, members[n].size)
+        self.large = [  # the accesses that walk through an array once, unlike those that repeat a small one
+            (member, access.node, access)
+            for member, accesses in group.accesses.items()
+            for access in accesses
+            if access.node and access.weight >= group.largest.size * access.node.dtype.itemsize
         ]
-        arrays = {a.node for _, a in self.large if a.node}
-        self.itemsize = max((n.dtype.itemsize for n in arrays), default=group.largest.node.dtype.itemsize)
+        arrays = {array for _, array, _ in self.large}
+        self.itemsize = max(node.dtype.itemsize for node in arrays or [group.largest.node])
         self.inputs = [node.dtype.itemsize for node in arrays if isinstance(node.op, Input)]
-        self.reduces = any(isinstance(node.op, Reduce) for node in members)
-        self.roles = [roles_of(group, node) for node, space in members.items() if space.size]
+        self.roles = [roles_of(group, node) for node, space in group.members.items() if space.size]
         self.constant = all(is_constant(roles.along) for roles in self.roles)
-
-    @staticmethod
-    def spans(access: Access, size: int) -> bool:
-        return access.node is not None and access.weight >= size * access.node.dtype.itemsize
 
     def layouts(self) -> Iterator[Layout]:
         group = self.group
-        fixed = all(not symbols(*[f.extent for f in space.factors]) for space in group.members.values())
+        fixed = not symbols(*[factor.extent for space in group.members.values() for factor in space.factors])
         is_map = not any(group.private.values())
         if (fixed and group.largest.size <= TINY) or not self.roles:
             yield replace(self.tiny(is_map), tiny=True)
@@ -83,91 +80,96 @@ class _Chooser:
         else:
             yield from self.columns(group.vector)
 
+    # What the forms have in common
+
+    def lanes(self, run: Run, alone: bool) -> int:
+        """The widest vector with which every row starts aligned. A run that is `alone` makes one row."""
+        members = run.links[0]
+        if not any(m in members and access.stride(run.factors(m)[-1]) == 1 for m, _, access in self.large):
+            return 1
+        widest = WIDEST_ACCESS // self.itemsize
+        return widest if alone or not is_constant([run]) else math.gcd(widest, run.length)
+
+    def unroll(self, lanes: int, size: int) -> int:
+        """How many steps load `size` bytes together, or as near to that as keeps the code small."""
+        wanted = size // (lanes * self.itemsize * max(len(self.inputs), 1))
+        return _floor(min(wanted, 2 * _MOST_STEPS, _MOST_INSTRUCTIONS // (lanes * max(self.group.cost, 1))))
+
+    def register_steps(self, lanes: int, extra: int = 0) -> int:
+        """How many steps' elements fit in registers, with `extra` bytes for each."""
+        size = max(sum(max(size, 4) for size in self.inputs), 4, self.itemsize) + extra
+        elements = min(_KEPT_BYTES // size, _KEPT_ELEMENTS, _MOST_INSTRUCTIONS // max(self.group.cost, 1))
+        return max(min(elements // lanes, _MOST_STEPS * (1 if lanes > 1 else 2)), 1)
+
+    def shared_steps(self, lanes: int, reserved: int = 0) -> int:
+        """How many steps' elements a large block can keep in shared memory."""
+        loads, members = read_again(self.group)
+        size = sum(node.dtype.itemsize for node in (*[load.node for load in loads], *members))
+        room = self.gpu.shared_per_block - reserved - _SPARE_BYTES
+        return room // (LARGE_BLOCK * lanes * size) // 4 * 4 if size and self.constant else 0
+
+    def in_shared(self, layout: Layout, steps: int, most: int) -> Layout:
+        """The buffer is padded to whole unrolled loops."""
+        unroll = self.unroll(layout.lanes, 2 * _IN_FLIGHT)
+        while _cdiv(steps, unroll) * unroll > most:
+            unroll //= 2
+        return replace(layout, keep="shared", unroll=unroll)
+
+    # The forms
+
     def tiny(self, is_map: bool) -> Layout:
         if is_map:
             return Layout("map", 1, BLOCK)
-        if self.group.vector is None:
+        if self.group.vector is None or self.group.folds:
             return Layout("rows", 1, WARP, 2, blocks=int(self.group.folds))
         return Layout("columns", 1, WARP, 1, 2)
-
-    def lanes(self, run: Run, alone: bool) -> int:
-        """A vector is as wide as an access can be, if every row starts on one. A run `alone` has one row."""
-        node = next(iter(run.links[0]))
-        members = [n for n, _ in self.large if n in run.links[0]] or [node]
-        if not any(a.stride(run.factors(n)[-1]) == 1 for n in members for a in self.large_of(n)):
-            return 1
-        widths = [size // self.itemsize for size in (WIDEST_ACCESS, 4) if size > self.itemsize]
-        return next((n for n in widths if alone or not is_constant([run]) or run.length % n == 0), 1)
-
-    def large_of(self, member: object) -> list[Access]:
-        return [access for node, access in self.large if node is member]
-
-    def unroll(self, lanes: int, vectors: int) -> int:
-        """Steps that together load this many vectors, if the code stays small."""
-        loads = max(len(self.inputs), 1)
-        return _floor(min(vectors // loads, _MOST_INSTRUCTIONS // (2 * lanes * max(self.group.cost, 1))))
 
     def map(self) -> Layout:
         shared = self.group.shared
         lanes = self.lanes(shared[-1], len(shared) == 1)
-        plenty = volume(shared) // (lanes * self.gpu.processors * self.gpu.threads_per_processor)
-        return Layout("map", lanes, BLOCK, unroll=min(self.unroll(lanes, 4), _floor(plenty)))
+        waves = volume(shared) // (lanes * self.gpu.processors * self.gpu.threads_per_processor)
+        return Layout("map", lanes, BLOCK, unroll=min(self.unroll(lanes, _IN_FLIGHT), _floor(waves), 4))
 
     def transpose(self) -> Layout:
         """A warp covers a cache line of each of four rows, on both sides."""
-        lanes = min(WIDEST_ACCESS // self.itemsize, _SEGMENT)
-        return Layout("transpose", lanes, _SEGMENT, _LEAST_SIDE)
-
-    def kept_steps(self, lanes: int, extra: int = 0) -> int:
-        """How many steps' elements fit in registers, with `extra` bytes for each."""
-        size = max(sum(max(size, 4) for size in self.inputs), 4, self.itemsize) + extra
-        elements = min(_KEPT_BYTES // size, 32, 2 * _MOST_INSTRUCTIONS // max(self.group.cost, 1))
-        return max(min(elements // lanes, _MOST_STEPS * (1 if lanes > 1 else 2)), 1)
-
-    def shared_steps(self, lanes: int, reserved: int) -> int:
-        """How many steps' elements a large block can keep in shared memory."""
-        loads, members = read_again(self.group)
-        size = sum(node.dtype.itemsize for node in (*[load.node for load in loads], *members))
-        room = self.gpu.shared_per_block - reserved - (4 << 10)
-        return min(room // (LARGE_BLOCK * lanes * size), SHORT_CHAIN) if size and self.constant else 0
+        return Layout("transpose", min(WIDEST_ACCESS // self.itemsize, _SEGMENT), _SEGMENT, WARP)
 
     def rows(self) -> Iterator[Layout]:
         group, processors = self.group, self.gpu.processors
-        main = roles_of(group, group.largest.node).along or max(self.roles, key=lambda r: r.vectors(1)).along
-        alone = not group.shared and len(group.private[group.largest.node]) == 1
-        lanes = self.lanes(main[-1], alone) if main else 1
+        main = max(self.roles, key=lambda roles: roles.vectors(1))
+        alone = not group.shared and len(main.along) == 1 and not main.outside
+        lanes = self.lanes(main.along[-1], alone) if main.along else 1
         vectors = max(roles.vectors(lanes) for roles in self.roles)
-        rows = max(volume(group.shared), 1)
-        parts = 1
+        rows, parts = max(volume(group.shared), 1), 1
         if is_constant(group.shared) and not group.folds:
             parts = max(min(processors // _rounded(rows), _floor(vectors // (2 * LARGE_BLOCK))), 1)
         vectors = _cdiv(vectors, parts)
-        folded = [n for link in group.links[:1] for n, factor in link.items() if factor.reduced]
-        most = self.kept_steps(lanes, sum(max(node.dtype.itemsize, 4) for node in folded))
-        # A warp needs no barrier, so it takes a row if it can. Short rows still take whole cache lines.
-        x = covering(_cdiv(vectors, min(most, 4)))
-        x = max(x, min(covering(vectors), _SEGMENT * (1 if lanes > 1 else 2)))
-        if vectors <= WARP * most:
-            x = min(x, WARP)
-        while x < vectors and rows * parts * x < processors * LARGE_BLOCK:
-            x *= 2
-        x = min(x, LARGE_BLOCK) if parts == 1 else LARGE_BLOCK
-        steps = _cdiv(vectors, x)
+        folded = [node for link in group.links[:1] for node, factor in link.items() if factor.reduced]
+        most = self.register_steps(lanes, sum(max(node.dtype.itemsize, 4) for node in folded))
+        x = LARGE_BLOCK if parts > 1 else self.threads_for_row(vectors, rows, most)
         layout = Layout(
             "rows", lanes, x, max(BLOCK // x, 1), parts=parts, blocks=_rounded(rows) * (parts > 1)
         )
-        if self.constant and steps <= most * (2 if group.passes > 1 and not folded and lanes < 8 else 1):
+        if group.passes > 1 and not folded:
+            most *= 2  # better one block on a processor than a second pass through memory
+        if self.constant and _cdiv(vectors, x) <= most:
             layout = replace(layout, keep="registers")
         else:
             few = rows * parts <= 2 * processors
             x = LARGE_BLOCK if few or self.constant else LARGE_BLOCK // 2
-            layout = replace(layout, x=x, y=1, unroll=self.unroll(lanes, 8 if few else 4))
-            if not folded and _cdiv(vectors, x) <= self.shared_steps(lanes, 0):
-                yield replace(layout, keep="shared", unroll=self.unroll(lanes, 8))
-        if folded:
-            yield from self.folding(layout, rows)
-        else:
-            yield layout
+            layout = replace(layout, x=x, y=1, unroll=self.unroll(lanes, _IN_FLIGHT * (2 if few else 1)))
+            if not folded and (steps := _cdiv(vectors, x)) <= (room := self.shared_steps(lanes)):
+                yield self.in_shared(layout, steps, room)
+        yield from self.folding(layout, rows) if folded else [layout]
+
+    def threads_for_row(self, vectors: int, rows: int, most: int) -> int:
+        """A warp needs no barrier, so it takes a row if it can. Few rows are spread further."""
+        threads = max(covering(_cdiv(vectors, min(most, 4))), min(covering(vectors), _SEGMENT))
+        if vectors <= WARP * most:
+            threads = min(threads, WARP)
+        while threads < vectors and rows * threads < self.gpu.processors * LARGE_BLOCK:
+            threads *= 2
+        return min(threads, LARGE_BLOCK)
 
     def folding(self, layout: Layout, rows: int) -> Iterator[Layout]:
         """Blocks go through the rows, each with its own sums. Several on a processor load in turns."""
@@ -179,36 +181,50 @@ class _Chooser:
 
     def columns(self, run: Run) -> Iterator[Layout]:
         group, processors = self.group, self.gpu.processors
-        lanes = min(self.lanes(run, False), _SEGMENT)
+        lanes = min(self.lanes(run, alone=False), _SEGMENT)
         columns = max(volume(r for r in group.shared if r is not run) * _cdiv(run.length, lanes), 1)
-        rows, most = max(roles.vectors(1) for roles in self.roles), self.kept_steps(lanes)
-        if (self.constant and rows <= 2 * _MOST_STEPS) or (
-            group.passes < 2 and columns >= processors * LARGE_BLOCK and is_constant(group.shared)
-        ):
-            keep: Keep = "registers" if self.constant and rows <= most else "nothing"
-            yield Layout("columns", lanes, BLOCK, unroll=self.unroll(lanes, 4), keep=keep)
+        rows, most = max(roles.vectors(1) for roles in self.roles), self.register_steps(lanes)
+        known = is_constant(group.shared)
+        plenty = known and columns >= processors * LARGE_BLOCK
+        if (self.constant and rows <= 2 * _MOST_STEPS) or (plenty and group.passes < 2):
+            yield self.whole_columns(lanes, self.constant and rows <= most)
             return
         x = min(covering(columns), _SEGMENT if lanes > 1 else WARP)
         y, tiles = WARP // x, _cdiv(columns, x)
-        z = max(min(covering(_cdiv(rows, y * min(most, 4))), LARGE_BLOCK // WARP), 2)
+        block = LARGE_BLOCK // 2 if known and tiles >= 2 * processors and group.passes < 2 else LARGE_BLOCK
+        z = max(min(covering(_cdiv(rows, y * min(most, 4))), block // WARP), 2)
         steps = _cdiv(rows, y * z)
-        scatter = self.reduces and lanes > 1 and x * lanes <= y * z
-        layout = Layout("columns", lanes, x, y, z, self.unroll(lanes, 8), scatter=scatter)
-        known = is_constant(group.shared)
         parts = max(min(processors // _rounded(tiles), _floor(steps // 4)), 1) if known else 1
-        spread = replace(layout, parts=parts, blocks=_rounded(tiles) if parts > 1 else 0)
+        layout = Layout(
+            "columns",
+            lanes,
+            x,
+            y,
+            z,
+            self.unroll(lanes, _IN_FLIGHT * (2 if block == LARGE_BLOCK else 1)),
+            parts,
+            blocks=_rounded(tiles) * (parts > 1),
+            scatter=self.state_bytes() > 0 and lanes > 1 and x * lanes <= y * z,
+        )
+        room = min(self.shared_steps(lanes, self.state_bytes() * z * x * lanes), SHORT_CHAIN)
         if self.constant and _cdiv(steps, parts) <= most:
-            yield replace(spread, keep="registers")
-            return
-        if capacity := self.shared_steps(lanes, self.state_bytes() * z * x * lanes):
-            if _cdiv(steps, parts) <= capacity:
-                yield replace(spread, keep="shared", unroll=min(layout.unroll, 4))
-            elif known and (least := _cdiv(steps, capacity)) <= processors:
-                # All blocks together hold a slice of the columns at a time.
-                slices = _cdiv(tiles, processors // least)
-                blocks = _cdiv(tiles, slices)
-                yield replace(layout, keep="shared", parts=processors // blocks, blocks=blocks)
-        yield spread
+            layout = replace(layout, keep="registers")
+        elif _cdiv(steps, parts) <= room:
+            yield self.in_shared(layout, _cdiv(steps, parts), room)
+        elif (
+            known and steps <= room * processors
+        ):  # all blocks together hold a slice of the columns at a time
+            slices = _cdiv(tiles, processors // _cdiv(steps, room))
+            parts = processors // (blocks := _cdiv(tiles, slices))
+            yield self.in_shared(replace(layout, parts=parts, blocks=blocks), _cdiv(steps, parts), room)
+        yield layout
+
+    def whole_columns(self, lanes: int, kept: bool) -> Layout:
+        """Each thread has columns of its own."""
+        if not kept:
+            return Layout("columns", lanes, BLOCK, unroll=self.unroll(lanes, _IN_FLIGHT))
+        near = all(not (r.inside or r.short) and all(run.distance < 1 for run in r.along) for r in self.roles)
+        return Layout("columns", lanes, BLOCK, keep="registers", short_rows=near and lanes == 1)
 
     def state_bytes(self) -> int:
         """Of all reductions together, for one column."""

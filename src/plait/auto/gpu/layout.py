@@ -11,6 +11,7 @@ from plait.graph.ir import Node
 
 Form: TypeAlias = Literal["map", "transpose", "rows", "columns"]
 Keep: TypeAlias = Literal["nothing", "registers", "shared"]
+_LONG = 128  # elements: fewer are better reduced by one thread each, if there are more such reductions
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Layout:
     blocks: int = 0  # along the shared loops, which are serial beyond that; 0 for as many as it takes
     keep: Keep = "nothing"  # where a thread keeps its elements from one pass to the next
     scatter: bool = False  # a tile's columns are dealt out, one to a few threads, to finish their reductions
+    short_rows: bool = False  # a thread's own loops are so short that they are its vector
     chain: int = 1  # rows that a sum across them adds in float32
     tiny: bool = False  # nothing depends on the lengths, so that one general kernel serves them all
 
@@ -61,6 +63,9 @@ def roles_of(group: Group, node: Node, tiny: bool = False) -> Roles:
     private = group.private[node]
     if group.vector is None:
         main = vector_run(private)
+        kept = [run for run in private if not run.reduced]
+        if kept and volume(run for run in private if run.reduced) < min(volume(kept), _LONG):
+            main = vector_run(kept)
     else:
         main = max(private, key=lambda run: run.length, default=None)
     if main is None:

@@ -158,14 +158,17 @@ class Nest:
             self.outer.insert(0, part)
         if layout.keep == "registers":
             self.steps = [self.unrolled(rest)]
+            if layout.short_rows:
+                self.kinds[self.steps[0]] = "vector"
         else:
             is_chain = self.at_most(rest, SHORT_CHAIN)
             rest = self.cut(rest, layout.unroll, "unroll", self.steps)
-            if is_chain:
-                exact = layout.keep == "shared"  # every step takes memory
-                self.steps.insert(
-                    0, axes.pad(rest, axes.volume([rest]) if exact else SHORT_CHAIN // layout.unroll)
+            if layout.keep == "shared":  # every step takes memory
+                (self.steps if is_chain else self.outer).insert(
+                    0 if is_chain else len(self.outer), axes.pad(rest, axes.volume([rest]))
                 )
+            elif is_chain:
+                self.steps.insert(0, axes.pad(rest, SHORT_CHAIN // layout.unroll))
             else:
                 self.outer.append(self.cut(rest, SHORT_CHAIN // layout.unroll, "serial", self.steps))
         if roles.short:
@@ -174,6 +177,8 @@ class Nest:
             inside = self.merge([self.axis[run] for run in roles.inside])
             if self.at_most(inside, SHORT):
                 self.chain = [self.unrolled(inside)]
+                if layout.lanes == 1 and not self.short and roles.inside[-1].distance < 1:
+                    self.kinds[self.chain[0]] = "vector"
             else:
                 self.inside = [self.cut(inside, SHORT_CHAIN, "serial", self.chain)]
 
