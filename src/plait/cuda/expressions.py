@@ -194,8 +194,9 @@ class Expressions(ABC):
         if name in _OWN:
             return f"{_OWN[name]}({listed})"
         if dtype == BOOL and name in ("not", "and", "or", "xor"):
-            operator = {"and": "&&", "or": "||", "xor": "!="}.get(name)
-            return f"({args[0]} {operator} {args[1]})" if operator else f"(!{args[0]})"
+            if name in ("and", "or"):  # `&&` and `||` would stay branches in the machine code
+                return f"bool({args[0]} {_INFIX[name]} {args[1]})"
+            return f"({args[0]} != {args[1]})" if name == "xor" else f"(!{args[0]})"
         text = f"(~{args[0]})" if name == "not" else f"({args[0]} {_INFIX[name]} {args[1]})"
         return kind + text if expr.dtype.itemsize < 4 and expr.dtype != BOOL else text  # C++ made it an int
 
