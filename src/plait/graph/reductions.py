@@ -117,6 +117,8 @@ def _merge_moments(old: State, new: State, tree: bool = False) -> State:
         mean = pivot + (fma(their_count, their_pivot - pivot, their_total) + total) / both
         centre = select(their_count.eq(0), pivot, _usable(mean, pivot))
         total, squares = _about(centre, old)
+    elif tree:  # one select, since a GPU's compiler makes a branch of two
+        centre = select(count.eq(0) & _is_usable(their_pivot), their_pivot, pivot)
     else:
         centre = select(count.eq(0), _usable(their_pivot, pivot), pivot)
     if isinstance(their_count, Const):  # a single element
@@ -126,9 +128,13 @@ def _merge_moments(old: State, new: State, tree: bool = False) -> State:
     return centre, total + added, squares + their_squares, both
 
 
-def _usable(pivot: Expr, otherwise: Expr) -> Expr:
+def _is_usable(pivot: Expr) -> Expr:
     """A pivot must be so far from overflow that subtracting it is harmless."""
-    return select(abs(pivot) < float(np.finfo(pivot.dtype).max) * 2.0**-28, pivot, otherwise)
+    return abs(pivot) < float(np.finfo(pivot.dtype).max) * 2.0**-28
+
+
+def _usable(pivot: Expr, otherwise: Expr) -> Expr:
+    return select(_is_usable(pivot), pivot, otherwise)
 
 
 def _about(centre: Expr, state: State) -> tuple[Expr, Expr]:

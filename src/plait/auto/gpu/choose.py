@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from plait.auto.anchors import SMALL
-from plait.auto.gpu.layout import Layout, is_constant, roles_of
+from plait.auto.gpu.layout import Layout, is_constant, is_regular, roles_of
 from plait.auto.gpu.loads import read_again
 from plait.auto.groups import Group, Run, volume
 from plait.auto.tiling import covering, transposed_run
@@ -106,14 +106,15 @@ class _Chooser:
         loads, members = read_again(self.group)
         size = sum(node.dtype.itemsize for node in (*[load.node for load in loads], *members))
         room = self.gpu.shared_per_block - reserved - _SPARE_BYTES
-        return room // (LARGE_BLOCK * lanes * size) // 4 * 4 if size and self.constant else 0
+        return (
+            room // (LARGE_BLOCK * lanes * size) if size and self.constant and is_regular(self.group) else 0
+        )
 
     def in_shared(self, layout: Layout, steps: int, most: int) -> Layout:
         """The buffer is padded to whole unrolled loops."""
-        unroll = self.unroll(layout.lanes, 2 * _IN_FLIGHT)
-        while _cdiv(steps, unroll) * unroll > most:
-            unroll //= 2
-        return replace(layout, keep="shared", unroll=unroll)
+        counts = range(self.unroll(layout.lanes, 2 * _IN_FLIGHT), 0, -1)
+        unroll = next(n for n in counts if _cdiv(steps, n) * n <= most)
+        return replace(layout, keep="shared", unroll=_cdiv(steps, _cdiv(steps, unroll)))
 
     # The forms
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from plait.auto.gpu.choose import layouts
-from plait.auto.gpu.layout import Layout
+from plait.auto.gpu.layout import Layout, is_regular
 from plait.auto.gpu.loads import Load, read_again, whole_loads
 from plait.auto.gpu.nests import Nest
 from plait.auto.groups import Group
@@ -17,7 +17,7 @@ from plait.base.sizes import at_most
 from plait.cuda.placement import place
 from plait.cuda.target import RESERVED_SHARED, Gpu
 from plait.graph.ir import Graph
-from plait.schedule.schedule import Scheduler
+from plait.schedule.schedule import Scheduler, Stage
 from plait.schedule.threads import lower_to_threads
 
 
@@ -47,9 +47,23 @@ def _loads(group: Group, layout: Layout) -> list[Load]:
     """Those that get a stage: to turn a tile, to be in flight together, or to be kept for a later pass."""
     if layout.form == "transpose" and (run := transposed_run(group)):
         return [load for load in whole_loads(group) if load.access.stride(run.factors(load.member)[-1]) == 1]
+    if not is_regular(group):
+        return []
     if layout.keep == "shared":
         return read_again(group)[0]
-    return whole_loads(group) if layout.keep == "registers" else []
+    once = group.passes < 2 and layout.unroll > 1 and layout.form in ("rows", "columns")
+    return whole_loads(group) if once or layout.keep == "registers" else []
+
+
+def _inline(s: Scheduler, caches: list[Stage]) -> None:
+    """Caches stay outside their unrolled loops. The C++ compiler moves no load past a branch or a division."""
+    if not caches:
+        s.inline_most()
+        return
+    for stage in [s[node] for node in reversed(s.flow.stages())]:
+        unrolled = [k for k, axis in enumerate(stage.axes) if axis.kind == "unroll" and stage in caches]
+        if stage is stage.siblings[0]:
+            stage.inline_at(min(unrolled, default=-1), best_effort=True)
 
 
 def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> Scheduler:
@@ -66,13 +80,13 @@ def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> S
             s.group_reductions(s[node] for node in batch)
         if group.members[batch[0]].size:
             Nest(s[batch[0]], batch, group, layout).schedule()
-    s.inline_most()
+    _inline(s, list(caches.values()))
     if group.shared:
         # These change nothing, but a general kernel in which they fail is not used.
         for stage in (*caches.values(), *([] if layout.is_bounded else map(s.__getitem__, group.members))):
             if stage.consumers:
                 stage.inline_at(1)
-    kept = list(caches.values())
+    kept = list(caches.values()) if layout.keep != "nothing" else []
     if layout.keep == "shared":
         kept += [s[node] for node in read_again(group)[1] if node not in s.flow.outputs]
         for stage in kept:

@@ -84,5 +84,11 @@ def roles_of(group: Group, node: Node, tiny: bool = False) -> Roles:
     )
 
 
+def is_regular(group: Group) -> bool:
+    """Whether each thread has the same elements in every pass, so that it can keep them for itself."""
+    passes = [roles_of(group, n) for n, space in group.members.items() if space.size == group.largest.size]
+    return len({roles.vectors(1) for roles in passes}) == 1 and not any(roles.outside for roles in passes)
+
+
 def is_constant(runs: Iterable[Run]) -> bool:
     return all(isinstance(run.extent, int) for run in runs)
