@@ -1,9 +1,54 @@
+import os
+
 import pytest
+
+# What these modules check holds on every target, but for their tests that are marked `host`.
+PORTABLE = {
+    "async", "attention", "autotune", "calling", "capture", "circular_buffer", "compute_with", "elementary",
+    "fallback", "fusion", "kernel_calls", "kernel_mistakes", "lang_control", "lang_tiles", "ops", "pipelines",
+    "pitfalls", "products", "program", "random_graphs", "random_kernels", "random_pipelines",
+    "random_schedules", "rewrites", "schedule_auto", "schedule_cases", "schedule_rules", "welford",
+}  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        choices=["cuda", "cuda-emu"],
+        help="run the tests that hold on every target on this one, and for cuda those that need a GPU",
+    )
 
 
 def pytest_configure(config):
     # A fallback gives NumPy's result by running NumPy, which would pass any comparison with it.
     config.addinivalue_line("filterwarnings", "error::plait.base.errors.FallbackWarning")
+    config.addinivalue_line("markers", "host: is about the host's targets, and is left out under --target")
+    config.addinivalue_line("markers", "large: is too large to emulate")
+    if target := config.getoption("target"):
+        os.environ["PLAIT_TARGET"] = os.environ["PLAIT_TEST_TARGET"] = target
+
+
+def pytest_ignore_collect(collection_path, config):
+    target, name = config.getoption("target"), collection_path.stem
+    if not target or not name.startswith("test_") or collection_path.suffix != ".py":
+        return None
+    if name.removeprefix("test_") in PORTABLE:
+        return None
+    return None if target == "cuda" and "mark.gpu" in collection_path.read_text() else True
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (target := config.getoption("target")):
+        return
+
+    def wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if item.path.stem.removeprefix("test_") not in PORTABLE:
+            return "gpu" in marks
+        return "host" not in marks and (target == "cuda" or "large" not in marks)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

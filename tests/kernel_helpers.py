@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+from targets import TARGETS
 
 import plait
 import plait.lang as pl
-
-TARGETS = ("cpu", "sim", "eager")
 
 
 @pytest.fixture(params=TARGETS)

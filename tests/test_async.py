@@ -6,11 +6,11 @@ import numpy as np
 import pipelined
 import pytest
 from pipelined import TILE, data, fresh, unverified
+from targets import TARGETS
 
 import plait
 import plait.lang as pl
 
-TARGETS = ["cpu", "sim", "eager"]
 CHECKS = ["verifier", "sim", "eager"]
 X = data(4)
 

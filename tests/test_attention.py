@@ -328,6 +328,7 @@ def test_one_causal_program_takes_every_pair_of_lengths():
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.large
 def test_memory_is_linear_in_the_length(causal):
     q = normal(4096, 16)
     tracemalloc.start()

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from guard_pages import guarded
 from kernel_helpers import add, assert_same, double, gemm, randoms, target  # noqa: F401
+from targets import MACHINE_CODE, SOURCE
 
 import plait
 import plait.lang as pl
@@ -221,8 +222,8 @@ def test_a_program_is_compiled_ahead_and_shows_its_source():
     (only,) = program.kernels
     assert "dot" in only.source("graph")
     assert "for" in program.source("loops")
-    assert "fma" in program.source("llvm")
-    assert program.source("asm") == gemm.compile(X[:3], X.T.copy(), bk=5).source("asm")
+    assert "fma" in program.source(SOURCE)
+    assert program.source(MACHINE_CODE) == gemm.compile(X[:3], X.T.copy(), bk=5).source(MACHINE_CODE)
     with pytest.raises(ValueError, match="no stage"):
         program.source("tiles")
 

@@ -6,7 +6,8 @@ import threading
 
 import numpy as np
 import pytest
-from kernel_helpers import TARGETS, add, gemm
+from kernel_helpers import add, gemm
+from targets import TARGETS
 
 import plait
 import plait.lang as pl

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from kernel_helpers import assert_same, randoms, target  # noqa: F401
+from targets import SOURCE
 
 import plait
 import plait.lang as pl
@@ -233,7 +234,7 @@ def test_a_body_is_traced_once_whatever_the_trips():
 
     assert [run(trips=n) for n in (2, 10**6, 10**6)] == [1, *[sum(range(10**6))] * 2]
     assert bodies == [2, 10**6]
-    few, many = (run.compile(trips=n).source("llvm").count("\n") for n in (200, 10**6))
+    few, many = (run.compile(trips=n).source(SOURCE).count("\n") for n in (200, 10**6))
     assert few == many
 
 

@@ -267,6 +267,7 @@ def test_memory_operations_keep_their_order():
     assert_same(z, x * 100 + y)
 
 
+@pytest.mark.host
 def test_large_tiles_stay_off_the_stack(target):  # noqa: F811
     rows = 8 if target == "sim" else 2048
 
@@ -279,6 +280,7 @@ def test_large_tiles_stay_off_the_stack(target):  # noqa: F811
     assert_same(big(np.float32(1)), f32(1, 2, 3, 4))
 
 
+@pytest.mark.host
 def test_tiles_that_are_dead_give_their_memory_to_later_ones():
     def workspace(steps):
         @plait.kernel("(m,n)->(m,n)")

@@ -613,6 +613,7 @@ def test_the_parts_of_an_inner_pipeline_keep_their_order():
 # On a CPU
 
 
+@pytest.mark.host
 def test_prefetches_lie_inside_the_loop_that_computes_and_the_ring_is_gone():
     @plait.kernel("(m,n)->(m,n)")
     def kernel(a, c):
@@ -631,6 +632,7 @@ def test_prefetches_lie_inside_the_loop_that_computes_and_the_ring_is_gone():
     assert re.search("prefetch|prfm", program.source("asm"))
 
 
+@pytest.mark.host
 def test_a_product_reads_its_pipelined_tiles_in_place():
     a = randoms((40, 40))
     text = gemm.compile(a, a).source("loops")
@@ -640,6 +642,7 @@ def test_a_product_reads_its_pipelined_tiles_in_place():
     assert "prefetch b[" in text
 
 
+@pytest.mark.host
 def test_primitives_by_hand_prefetch_the_next_iteration():
     @plait.kernel("(n)->(n)")
     def kernel(a, c):

@@ -9,6 +9,7 @@ import pytest
 from fusing import assert_same, strict
 from guard_pages import guarded
 from ml_dtypes import bfloat16
+from targets import COMPILED
 from threadpoolctl import threadpool_info
 from tracing import agree, cases, compiled
 
@@ -199,6 +200,7 @@ def threads_limited_to(count):
         threads.connect()
 
 
+@pytest.mark.host
 def test_the_number_of_threads_changes_no_bit():
     a, b = np.random.default_rng(0).standard_normal((2, 400, 400), "f4")
     fused, results = strict(np.matmul), []
@@ -279,6 +281,7 @@ LARGE = whole(1100, 2100)
         (lambda x: (x @ x[0], x.sum(1)), "plain"),
     ],
 )
+@pytest.mark.host
 def test_blas_is_called_where_it_is_faster_and_no_kernel_needs_the_cores(fn, steps):
     assert methods(fn, LARGE) == steps.split()
     program = strict(fn).compile(LARGE)
@@ -407,6 +410,9 @@ def random_product(rng):
     return (lambda a, b: np.einsum(text, a, b)), *shapes
 
 
+MOST = 10_000 if COMPILED == "cuda-emu" else np.inf  # elements of a factor
+
+
 def random_step(rng, y):
     """A function of the last value and of another array, and that array's shape."""
     side = tuple(rng.choice([1, n]) for n in y.shape[rng.randrange(y.ndim + 1) :])
@@ -420,7 +426,7 @@ def random_step(rng, y):
         lambda y, z: y.reshape(*y.shape[: axis // 2], -1, *y.shape[axis + 1 :]),
         lambda y, z: y - y.max(axis, keepdims=True),
         lambda y, z: np.flip(y, axis),
-        lambda y, z: np.sign(y) @ np.sign(y).mT if y.ndim > 1 and y.shape[-2] < 100 else y,
+        lambda y, z: np.sign(y) @ np.sign(y).mT if y.ndim > 1 and y.shape[-2] < 100 and y.size < MOST else y,
     ]
     return rng.choice(steps), side
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from every_statement import simulate_in_detail
 from numpy.testing import assert_array_equal
+from targets import COMPILED
 
 import plait
 import plait.lang as pl
@@ -181,7 +182,7 @@ def check_prefetches(loop, text):
     """Every asynchronous load of a new row is prefetched in the loop that computes."""
     body = re.search(r"^( *)for trip0t in .*\n((\1 .*\n)+)", text, re.MULTILINE)[2]
     moving = [p for s in loop.statements if s.stage in loop.queues for p in s.loads if p.moves]
-    for array in {place.array for place in moving} & {"a", "c"}:
+    for array in {place.array for place in moving} & {"a", "c"} if COMPILED == "cpu" else ():
         assert f"prefetch {array}[" in body
     return bool(moving)
 

@@ -139,7 +139,7 @@ class _Reduction:
         def publish(k: Size) -> Block:
             return self.assign(k * slots + self.slot(), self.state(first + k), shared)
 
-        body = guarded(each(publish), leads)
+        body: Block = (Parallel((), guarded(each(publish), leads)),)
         if isinstance(members, int) and 2 < members <= WARP == 1 << len(self.masks):
             body += each(by_lanes)
         elif count == 1 or (isinstance(members, int) and members * count <= _FEW_STEPS):

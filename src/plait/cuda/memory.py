@@ -188,7 +188,7 @@ class Memory(Expressions):
     def copy(self, store: Store) -> bool:
         """Spells the store as asynchronous copies, if the hardware has those for it."""
         source, at = store.value, store.index
-        if not isinstance(source, Load) or source.buffer.memory in ("local", "shared"):
+        if store.buffer.memory != "shared" or not isinstance(source, Load) or source.buffer.memory == "local":
             return False
         mask = source.args[1] if source.args[1:] else None
         if (store.mask is not None and store.mask.lanes > 1) or source.lanes != at.lanes:

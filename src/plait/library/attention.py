@@ -206,8 +206,8 @@ class _Program:
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
         values = self.load_v(key) if values is None else values
         weights = weights.astype(shape.values if self.narrow else shape.wide)
-        # A CPU's thin product would round `acc` after every few keys.
-        if blocks.queries <= _FEW_QUERIES and not blocks.stages:
+        # These products would round `acc` after every few keys.
+        if not self.narrow if blocks.stages else blocks.queries <= _FEW_QUERIES:
             return higher, total, acc + pl.dot(weights.T, values).T
         return higher, total, self.dot(values.T, weights, acc)
 

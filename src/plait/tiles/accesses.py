@@ -7,9 +7,10 @@ buffer. A load that only feeds products, or only a store, leaves its window to t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
-from plait.base.sizes import Size, product
+from plait.base.sizes import Size, dense_strides, product
 from plait.cuda.target import Gpu
 from plait.graph.ir import Concat, Constant, Node
 from plait.loops import ir as loops
@@ -80,7 +81,13 @@ class Accesses(Frame):
                 return
         with self.one_statement(step.line):
             source, fill = self.tile(array, step.starts, result), self.scalar(step.fill)
-            if not (later and self.may_stay(step, result)):
+            if isinstance(self.context.target, Gpu) and 1 in source.strides[:-1] and source.strides[-1] != 1:
+                # It keeps the array's order, so that it can be copied in vectors, and asynchronously.
+                order = sorted(range(len(source.shape)), key=lambda axis: source.strides[axis] == 1)
+                place = replace(self.fresh(result), strides=dense_strides(result.shape, order))
+                self.windows[result] = place.whole
+                self.copy_tile(step, source, place.whole, fill)
+            elif not (later and self.may_stay(step, result)):
                 self.copy_tile(step, source, self.hold(result, self.fresh(result)), fill)
             elif margins := source.margins + (self.mask_margins(step) or []):
                 spare = self.fresh(result)

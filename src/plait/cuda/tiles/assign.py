@@ -104,9 +104,16 @@ class Assignment:
                 continue
             self.tiles[buffer] = layout
             for sweep in self.writers[buffer]:
-                if sweep not in self.layouts:
+                if sweep in self.layouts:
+                    continue
+                if isinstance(
+                    sweep.statement, Accumulate
+                ):  # the same reduction, in another tick of a pipeline
+                    twins = [s for s in self.writers[buffer] if isinstance(s.statement, Accumulate)]
+                    pending += self._adopt(sweep, next(filter(None, map(self.layouts.get, twins))))
+                else:
                     access = self.access(sweep, buffer, sweep.writes[0][1])
-                    assert access is not None
+                    assert access is not None and access.matches(sweep.shape, self.shapes[buffer])
                     pending += self._adopt(sweep, layout.through(access.inverse()))
             for sweep, at in self.readers[buffer]:
                 access = self.access(sweep, buffer, at)
