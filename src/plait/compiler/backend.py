@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
+from plait.auto.gpu import gpu_schedule
 from plait.auto.heuristics import auto_schedule
 from plait.base.sizes import Shape
 from plait.cpu.prefetch import lower_async, spread_prefetches
@@ -24,14 +25,13 @@ from plait.pipeline import inline_iterations, run_pipelines
 from plait.runtime.targets import Machine
 from plait.schedule.lower import lower
 from plait.schedule.schedule import Scheduler
+from plait.schedule.threads import lower_to_threads
 from plait.tiles.ir import TileKernel
 from plait.tiles.lower import lower_tiles
 
 
 def choose_schedule(fusion: Graph, target: Machine) -> Scheduler:
     if isinstance(target, Gpu):
-        from plait.auto.gpu import gpu_schedule
-
         return gpu_schedule(fusion, target)
     return auto_schedule(fusion, target)
 
@@ -48,8 +48,6 @@ def fusion_loops(
 ) -> Kernel:
     """`strides` take the place of some inputs' own."""
     if isinstance(target, Gpu):
-        from plait.schedule.threads import lower_to_threads
-
         return prepare(lower_to_threads(schedule.flow, strides), target)
     kernel = lower(schedule.flow, strides)
     if not any(isinstance(s, For) and s.pipeline for s in walk(kernel.body)):

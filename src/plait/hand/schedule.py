@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plait.auto.heuristics import auto_schedule
 from plait.auto.rewrites import rewrite_for_speed
 from plait.auto.segment import segment
 from plait.base.errors import PlaitError, ScheduleError
 from plait.base.source import user_line
 from plait.capture import arrays
 from plait.capture.spec import Spec
+from plait.compiler.backend import choose_schedule
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Node
 from plait.graph.printer import op_name
@@ -80,9 +80,9 @@ class Schedule:
             )
         schedule._scheduler = Scheduler(graph)
         try:
-            schedule._scheduler.replay(auto_schedule(typical, machine).steps)
+            schedule._scheduler.replay(choose_schedule(typical, machine).steps)
         except ScheduleError:  # it rests on how these very sizes divide
-            schedule._scheduler = auto_schedule(graph, machine)
+            schedule._scheduler = choose_schedule(graph, machine)
         schedule._scheduler.size_of = partial(size_in, fusion)
         return schedule
 
