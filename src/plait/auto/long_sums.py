@@ -67,6 +67,6 @@ def _in_parts(node: Node) -> list[Node]:
     total = emit(Reduce("sum", (0,)), (partial,), node.shape)
     if rest:
         a, b = (terms(x, length * _PARTS, rest) for x in factors)
-        total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, emit)), node.shape)
+        total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, wide, emit)), node.shape)
     emit(Cast(), (total,), node.shape, node.dtype)
     return made

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from plait.auto.anchors import elements
 from plait.auto.calls import as_blas_call, fuse_call, leaves_cores_to_blas
 from plait.auto.long_sums import split_long_sums
+from plait.auto.narrowing import narrow_factors
 from plait.auto.products import Fused, fuse_attention, fuse_product
 from plait.auto.rewrites import rewrite_for_speed
 from plait.auto.segment import Segment, segment
@@ -42,6 +43,7 @@ def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
         graph = rewrite_for_speed(graph)
         orders = {output.node: output.order for output in graph.outputs}
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph, gpu=gpu)), orders)
+    graph = graph if gpu is None else narrow_factors(graph)
     uses_blas = gpu is None and leaves_cores_to_blas(Storage(graph))
     finder = _Finder(graph := graph if uses_blas else split_long_sums(graph), uses_blas)
     storage, tasks = finder.storage, finder.tasks
@@ -81,7 +83,7 @@ def _remainder(storage: Storage, results: list[Node], stored: list[Node], update
         if old in storage.results:
             new[old] = emit(Input(dense_strides(old.shape, storage.order(old))), (), old.shape, old.dtype)
         elif isinstance(old.op, Contract):
-            new[old] = multiply_and_sum(args[0], args[1], old.shape, emit)
+            new[old] = multiply_and_sum(args[0], args[1], old.shape, old.dtype, emit)
         else:
             new[old] = emit(old.op, args, old.shape, old.dtype)
     outputs = [Output(new[node], storage.order(node)) for node in stored]

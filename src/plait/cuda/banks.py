@@ -77,7 +77,7 @@ def _warp(at: Size, thread: Symbol, bound: list[Bind], other: int) -> np.ndarray
 
 
 def _moved(at: np.ndarray[Any, Any], swizzle: Swizzle, itemsize: int) -> np.ndarray[Any, Any]:
-    return at ^ (at >> swizzle.shift & swizzle.mask) * (WIDEST_ACCESS // itemsize)
+    return np.asarray(at ^ (at >> swizzle.shift & swizzle.mask) * (WIDEST_ACCESS // itemsize))
 
 
 def _conflicts(addresses: np.ndarray[Any, Any], width: int) -> int:

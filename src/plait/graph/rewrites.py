@@ -127,11 +127,15 @@ def simplify(graph: Graph, new: dict[Node, Node] | None = None) -> Graph:
 
 
 def multiply_and_sum(
-    a: Node, b: Node, shape: Shape, emit: Callable[[Operation, tuple[Node, ...], Shape, DType], Node]
+    a: Node,
+    b: Node,
+    shape: Shape,
+    dtype: DType,
+    emit: Callable[[Operation, tuple[Node, ...], Shape, DType], Node],
 ) -> Node:
     """A `Contract` written out in ordinary operations, which `emit` makes."""
-    dtype, wide = a.dtype, F32 if a.dtype in HALVES else a.dtype
-    factors = tuple(x if wide == dtype else emit(Cast(), (x,), x.shape, wide) for x in (a, b))
+    wide = F32 if dtype in HALVES else dtype
+    factors = tuple(x if wide == x.dtype else emit(Cast(), (x,), x.shape, wide) for x in (a, b))
     terms = emit(Map("multiply"), factors, (*shape, a.shape[-1]), wide)
     total = emit(Reduce("any" if dtype == BOOL else "sum", (len(shape),)), (terms,), shape, wide)
     return total if wide == dtype else emit(Cast(), (total,), shape, dtype)

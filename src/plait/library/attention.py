@@ -102,23 +102,25 @@ def grid(shape: AttentionShape, blocks: Blocks) -> Shape:
 def attention(shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
     """The body of a kernel with that `grid`.
 
-    A result that is not finite is computed once more with the final weights, as NumPy has them. Whether an
-    infinite value gives infinity or NaN depends on those, and sums of unnormalised weights overflow sooner.
+    A query whose result is not finite is computed once more with the final weights, as NumPy has them.
+    Whether an infinite value gives infinity or NaN depends on those, and unnormalised sums overflow sooner.
     """
     program = _Program(shape, blocks, hooks)
     row = (1, blocks.queries)
     # The least finite number in place of -inf: scores of -inf then give weights of 0, and a row of them 0/0.
-    top = pl.constant(row, shape.dtype, np.finfo(shape.dtype).min if hooks.shifted else 0)
-    result = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
+    least = pl.constant(row, shape.dtype, np.finfo(shape.dtype).min if hooks.shifted else 0)
+    usual = pl.constant(row, shape.dtype, program.gain)
 
-    def sweep(left: Any, top: Any, gain: Any, earlier: Any) -> tuple[Any, ...]:
+    def sweep(left: Any, normalised: Any, top: Any, gain: Any, _: Any) -> tuple[Any, ...]:
         top, total, acc = program.sweep(top, gain)
-        first = left == 2
-        result = np.where(first, acc / total.astype(shape.wide), np.where(np.isfinite(earlier), earlier, acc))
-        again = first & (~np.isfinite(result) & (total > 0) & program.inside()).any()
-        return np.where(again, 1, 0), top, program.gain / total, result
+        result = np.where(normalised, acc, acc / total.astype(shape.wide))
+        spoilt = (left == 2) & (~np.isfinite(result)).any(0, keepdims=True) & (total > 0) & program.inside()
+        # The other queries only repeat themselves, so that no first result need be kept meanwhile.
+        top, gain = np.where(spoilt, top, least), np.where(spoilt, usual / total, usual)
+        return np.where(spoilt.any(), 1, 0), spoilt, top, gain, result
 
-    start = [pl.constant((), "int64", 2), top, pl.constant(row, shape.dtype, program.gain), result]
+    result = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
+    start = [pl.constant((), "int64", 2), pl.constant(row, "bool", False), least, usual, result]
     result = pl.while_loop(lambda left, *_: left > 0, sweep, start)[-1]
     hooks.finish(program.batch, program.query, program.column, result.T)
 

@@ -214,7 +214,7 @@ class Attention(_Kernel):
         if masks and self.is_monotonic():
             self.masking = "chosen" if any(mask.dtype == BOOL for mask in masks) else "added"
         *batch, m, n = product.shape
-        dtypes = _wide(scores.dtype), _wide(product.dtype), product.dtype
+        dtypes = _wide(scores.dtype), _wide(product.dtype), v.dtype
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
 
     def is_monotonic(self) -> bool:

@@ -60,7 +60,9 @@ def attention_blocks(
     )
     turns = not isinstance(shape.features, int) or shape.features > features
     queries, keys = _covering(shape.queries, 64), _covering(shape.keys, 64)
-    if shape.dtype.itemsize > 4 or (columns > 64 and shape.values not in HALVES):
+    if shape.dtype.itemsize > 4 or (
+        columns > 64 and (sides or shape.values not in HALVES)
+    ):  # for the registers
         keys = min(keys, 32)
     stages = 2 if plain and not turns else 1
     ours, theirs = (dtype.itemsize if plain else max(dtype.itemsize, 4) for dtype in (factors, shape.values))

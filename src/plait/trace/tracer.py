@@ -132,7 +132,7 @@ class Tracer:
     def product(self, a: Node, b: Node, shape: Shape) -> Node:
         if self.keeps_products:
             return self.emit(ir.Contract(), (a, b), shape, a.dtype)
-        return multiply_and_sum(a, b, shape, self.emit)
+        return multiply_and_sum(a, b, shape, a.dtype, self.emit)
 
     def term(self, function: Callable[..., Any], *args: object) -> Term:
         """A call on the host. Equal calls are one term, and so one guard or one input of the graph."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from plait.base.sizes import Symbol, product
+from plait.base.sizes import Size, Symbol, product
 from plait.cuda.ir import ThreadProgram, block_symbol
 from plait.cuda.target import MOST_THREADS, WARP
 from plait.cuda.tiles import tensor_cores
@@ -48,7 +48,8 @@ def distribute(kernel: Kernel) -> ThreadProgram:
         ids.append(body[0].var)
         body = body[0].body
     blocks = product(symbol.limit or 0 for symbol in ids)
-    binds, rest = [], block_symbol(blocks).size
+    binds = []
+    rest: Size = block_symbol(blocks).size
     for k, symbol in reversed(list(enumerate(ids))):
         binds.append(Bind(symbol, index(rest % (symbol.limit or 0) if k else rest)))
         rest //= symbol.limit or 0
