@@ -1,10 +1,11 @@
 import os
+import re
 
 import pytest
 
 # What these modules check holds on every target, but for their tests that are marked `host`.
 PORTABLE = {
-    "async", "attention", "autotune", "calling", "capture", "circular_buffer", "compute_with", "elementary",
+    "async", "attention", "calling", "capture", "circular_buffer", "compute_with", "elementary",
     "fallback", "fusion", "kernel_calls", "kernel_mistakes", "lang_control", "lang_tiles", "ops", "pipelines",
     "pitfalls", "products", "program", "random_graphs", "random_kernels", "random_pipelines",
     "random_schedules", "rewrites", "schedule_auto", "schedule_cases", "schedule_rules", "welford",
@@ -37,6 +38,16 @@ def pytest_ignore_collect(collection_path, config):
     return None if target == "cuda" and "mark.gpu" in collection_path.read_text() else True
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A machine with a GPU may lack what only some tests need."""
+    report = yield
+    missing = re.search(r"No module named '(hypothesis|mpmath|scipy|jax)'", str(report.longrepr))
+    if report.failed and missing and collector.config.getoption("target") == "cuda":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
+
+
 def pytest_collection_modifyitems(config, items):
     if not (target := config.getoption("target")):
         return
@@ -58,3 +69,11 @@ def _own_environment(tmp_path_factory):
         patch.setenv("PLAIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PLAIT_NUM_THREADS", raising=False)
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from gpu_libraries import why_no_gpu
+
+        if reason := why_no_gpu():
+            pytest.skip(reason)

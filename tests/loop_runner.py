@@ -1,20 +1,30 @@
-"""Runs loop IR on the CPU back end alone, through ctypes, with a serial stand-in for the thread pool."""
+"""Runs loop IR on a back end alone. The CPU's is called by ctypes, with a serial stand-in for the pool."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
+from targets import COMPILED
 
-from plait.base.sizes import Symbol
+from plait.base.sizes import Symbol, cdiv
 from plait.cpu import jit
 from plait.cpu.codegen import EXPORTS, emit
 from plait.cpu.target import host_target
+from plait.cuda.backend import generate
+from plait.cuda.ir import ThreadProgram, block_symbol, thread_symbol
 from plait.loops.expr import Buffer, holds, index, load
 from plait.loops.ir import For, Kernel, Store
+from plait.loops.substitute import substitute
+from plait.runtime.device_code import DeviceCode
+from plait.runtime.launch import runner_on
+from plait.runtime.plan import Allocation, Launch, Plan
+from plait.runtime.targets import named_target
 
 _I64, _PTR = ctypes.c_int64, ctypes.c_void_p
 _TASK = ctypes.CFUNCTYPE(None, _PTR, _I64, _I64, _I64)
 _RUN = ctypes.CFUNCTYPE(None, _PTR, _TASK, _PTR, _I64, _I64)
 _FENCE = 256
+_THREADS = 64
 
 
 class _Team(ctypes.Structure):
@@ -79,8 +89,31 @@ def elementwise_kernel(build, dtypes, lanes):
     return Kernel((*inputs, *outputs), (n,), (For(i, (n.size + lanes - 1) // lanes, "serial", stores),))
 
 
+def _on_a_gpu(kernel, lanes):
+    """The function of an `elementwise_kernel`, with a thread for each iteration."""
+    gpu, (n,), (loop,) = named_target(COMPILED), kernel.sizes, kernel.body
+    blocks = cdiv(n.size, _THREADS * lanes)
+    body = substitute(
+        loop.body, {loop.var: block_symbol(blocks).size * _THREADS + thread_symbol(_THREADS).size}
+    )
+    code = DeviceCode(generate(ThreadProgram(replace(kernel, body=body), _THREADS, blocks, True), gpu), gpu)
+    results = tuple(Allocation((n.size,), b.dtype, (0,)) for b in kernel.buffers if b.memory == "output")
+    slots = tuple(range(len(kernel.buffers)))
+    plan = Plan(len(slots) - len(results), results, (Launch(code, slots, (n.size,)),), slots[-len(results) :])
+
+    def call(*arrays):
+        arrays = [np.array(array, order="C") for array in np.broadcast_arrays(*arrays)]
+        run = runner_on(gpu, plan, {n: arrays[0].size}, True, ())
+        outputs = [output.reshape(arrays[0].shape) for output in run(*map(np.ravel, arrays))]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return call
+
+
 def compile_elementwise(build, *dtypes, lanes=None, target=None):
     """A function from arrays, which it broadcasts, to `build` of their elements: an array or several."""
+    if COMPILED != "cpu" and target is None:
+        return _on_a_gpu(elementwise_kernel(build, dtypes, 2), 2)
     target = target or host_target()
     lanes = lanes or target.vector_bytes // max(np.dtype(dtype).itemsize for dtype in dtypes)
     compiled = CompiledKernel(elementwise_kernel(build, dtypes, lanes), target)

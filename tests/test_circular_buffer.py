@@ -49,6 +49,7 @@ def test_any_extents_and_strides():
 
 
 @pytest.mark.parametrize("shape", [(64, 1000), (None, None)])
+@pytest.mark.host
 def test_a_cpu_reads_the_rows_in_place_and_prefetches_inside_the_exp_loop(shape):
     text = rows_ahead(shape)[0].s.compile().source("loops")
     assert "v0_cache" not in text
@@ -56,6 +57,7 @@ def test_a_cpu_reads_the_rows_in_place_and_prefetches_inside_the_exp_loop(shape)
     assert "prefetch v0[" in loop and re.search(r"prefetch v3\[.* to write", loop)
 
 
+@pytest.mark.host
 def test_the_prefetches_of_a_row_cover_all_of_the_next():
     text = rows_ahead((64, 1024))[0].s.compile().source("loops")
     lines = set()
@@ -179,6 +181,7 @@ def batch_norm(x):
         (batch_norm, [(70, 131, 320)], "float16"),
     ],
 )
+@pytest.mark.host
 def test_large_inputs_are_loaded_ahead_and_never_copied(function, shapes, dtype):
     arguments = [guarded(normal(*shape, dtype=dtype)) for shape in shapes]
     fused = strict(function)
@@ -198,6 +201,7 @@ def test_nothing_is_loaded_ahead_where_the_hardware_does_as_well(function, shape
     assert ".circular_buffer(" not in strict(function).explain(plait.Spec(shape, "float32"))
 
 
+@pytest.mark.host
 def test_the_calls_that_explain_prints_give_the_same_pipeline():
     x = normal(70, 131, 200)
     for function in (stable_softmax, batch_norm):
@@ -209,6 +213,7 @@ def test_the_calls_that_explain_prints_give_the_same_pipeline():
         assert_array_equal(program(x), strict(function)(x))
 
 
+@pytest.mark.host
 def test_one_general_kernel_pipelines_rows_of_any_length():
     clear_memory()
     fused = strict(stable_softmax)

@@ -223,6 +223,7 @@ def test_equal_requests_give_one_function():
     assert function("exp", np.dtype("float32")) is function("exp", np.dtype("f4"))
 
 
+@pytest.mark.host
 def test_the_coefficients_are_what_the_script_writes():
     script = runpy.run_path(str(ROOT / "tools/fit_coefficients.py"))
     assert script["source"]() == script["OUTPUT"].read_text()

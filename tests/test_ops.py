@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 from loop_runner import run_elementwise
+from targets import COMPILED
 
 from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, I64, SHORT_NAMES, U32, U64
 from plait.cpu.target import host_target
@@ -40,7 +41,7 @@ INTEGERS = [dtype for dtype in SHORT_NAMES if dtype.kind in "iu"]
 each_dtype = pytest.mark.parametrize("dtype", SHORT_NAMES, ids=SHORT_NAMES.get)
 
 
-@pytest.fixture(params=["scalar", "16", "32", "64"])
+@pytest.fixture(params=["scalar", "16", "32", "64"] if COMPILED == "cpu" else ["scalar"])
 def lanes(request, monkeypatch):
     if request.param == "scalar":
         return 1

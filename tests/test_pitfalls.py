@@ -12,17 +12,19 @@ import numpy as np
 import pytest
 from fusing import assert_same, strict
 from ml_dtypes import bfloat16
+from targets import COMPILED
 
 import plait
 from plait import compiler
 from plait.runtime import threads
 
 INF, NAN = np.inf, np.nan
-LARGE = (1 << 20) + 3  # runs on threads, is too long for a row in the cache, and ends in a part of a vector
+# It runs on threads or several blocks, is too long for a row in the cache, and ends in a part of a vector.
+LARGE = (1 << (17 if COMPILED == "cuda-emu" else 20)) + 3
 sizes = pytest.mark.parametrize("size", [3, LARGE])
 
 
-@pytest.fixture(params=[16, 32, 64])
+@pytest.fixture(params=[16, 32, 64] if COMPILED == "cpu" else [16])
 def width(request, monkeypatch):
     monkeypatch.setenv("PLAIT_VECTOR_BYTES", str(request.param))
 
@@ -237,6 +239,7 @@ def test_a_slice_that_starts_past_31_bits(zero_pages):
     assert_same(run(function, zero_pages), function(zero_pages))
 
 
+@pytest.mark.large
 def test_a_position_past_31_bits():
     x = np.frombuffer(mmap.mmap(-1, (1 << 31) + 100, mmap.MAP_PRIVATE), np.uint8)
     x[-2] = 3

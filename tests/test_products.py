@@ -9,7 +9,7 @@ import pytest
 from fusing import assert_same, strict
 from guard_pages import guarded
 from ml_dtypes import bfloat16
-from targets import COMPILED
+from targets import COMPILED, MACHINE_CODE, SOURCE
 from threadpoolctl import threadpool_info
 from tracing import agree, cases, compiled
 
@@ -220,7 +220,7 @@ def test_a_hit_on_disk_traces_no_library_kernel(counts, monkeypatch):
 
 def test_a_program_shows_its_product():
     first = strict(fn := lambda x, w: (x @ w).sum(0)).compile(X, W)
-    texts = [first.source(stage) for stage in ("graph", "loops", "llvm", "asm")]
+    texts = [first.source(stage) for stage in ("graph", "loops", SOURCE, MACHINE_CODE)]
     assert len(first.kernels) == 2
     assert "contract(" in texts[0] and "contract(" in first.kernels[0].source("graph") and "fma" in texts[1]
     assert texts[1] == strict(fn).compile(X, W).source("loops")

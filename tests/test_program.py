@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 from fusing import X, assert_same, strict, traces  # noqa: F401
+from targets import MACHINE_CODE, SOURCE
 
 import plait
 from plait import Spec
@@ -130,8 +131,8 @@ def test_kernels_and_sources():
         f(integers(n, n), 2.0)
     again = f.compile(Spec((40, 5), "float32"), 2.0)
     assert isinstance(program, plait.Program) and len(program.kernels) == 1
-    for stage in ("graph", "loops", "llvm", "asm"):
+    for stage in ("graph", "loops", SOURCE, MACHINE_CODE):
         assert program.source(stage) == again.source(stage) != ""
-    with pytest.raises(ValueError, match="ptx"):
-        program.source("ptx")
+    with pytest.raises(ValueError, match="no stage"):
+        program.source("ptx" if SOURCE == "llvm" else "asm")
     assert "kernel" in f.explain(Spec((None, 5), "float32"), 2.0).lower()

@@ -135,6 +135,7 @@ def test_two_moves_that_close_a_cycle(best_effort):
     assert_allclose(s.compile()(data), np.exp(data) / data.sum(dtype=np.float64), rtol=1e-6)
 
 
+@pytest.mark.large
 def test_outer_normalisation_persistent_across_the_grid():
     shape = (256, 14, 14, 512)
     with plait.Fusion() as f:

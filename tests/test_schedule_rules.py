@@ -238,6 +238,7 @@ def test_no_block_axis_lies_inside_a_vector():
         case.s.compile()
 
 
+@pytest.mark.host
 def test_each_kind_has_its_effect():
     def source(stage, *chosen):
         case = Case(lambda x: (x * 2,), (None,))
@@ -330,7 +331,8 @@ def test_grouped_reductions_are_siblings():
     case.s.group_reductions([top, total])
     partial = top.split(1, 8).parallelize(1, "block.x").rfactor([2])
     assert (total.siblings, len(partial.siblings), extents(total)) == ((total, top), 2, [10, 7])
-    assert case.check().source("loops").count("in block.x(") == 2
+    case.check()
+    assert case.s.compile(target="cpu").source("loops").count("in block.x(") == 2
 
 
 @pytest.mark.parametrize(
