@@ -61,13 +61,13 @@ def lower_to_threads(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyTyp
     lowering = _Threads(flow, sort_stages(flow)[0], strides)
     kernel, launch = lowering.kernel(), lowering.launch
     scopes = lowering.scopes()
-    pipelined = any(isinstance(s, For) and s.pipeline for s in walk(kernel.body))
-    if pipelined:
+    if any(isinstance(s, For) and s.pipeline for s in walk(kernel.body)):
         kernel = _run_pipelines(kernel, launch)
     buffers = [buffer for s in walk(kernel.body) if isinstance(s, Allocate) for buffer in s.buffers]
     scopes |= {buffer: scopes[_tile(buffer)] for buffer in buffers if _tile(buffer) in scopes}
     kernel = replace(kernel, body=_whole_tiles(kernel.body, 0))
-    return ThreadProgram(kernel, launch.threads, launch.blocks, not pipelined, scopes)
+    # A ring's element is written again, but by the same thread, and only after a wait.
+    return ThreadProgram(kernel, launch.threads, launch.blocks, writes_once=True, scopes=scopes)
 
 
 def _tile(buffer: Buffer) -> Buffer:

@@ -110,11 +110,19 @@ class _Chooser:
             room // (LARGE_BLOCK * lanes * size) if size and self.constant and is_regular(self.group) else 0
         )
 
-    def in_shared(self, layout: Layout, steps: int, most: int) -> Layout:
-        """The buffer is padded to whole unrolled loops."""
+    def in_shared(self, layout: Layout, tasks: int, steps: int, room: int) -> Iterator[Layout]:
+        """Keeps the `steps` of each task in blocks that have `room` for so many, if the GPU has enough."""
+        processors = self.gpu.processors
+        if steps > room * layout.parts:
+            if steps > room * processors or not is_constant(self.group.shared):
+                return
+            slices = _cdiv(tasks, processors // _cdiv(steps, room))  # all blocks together hold one at a time
+            blocks = _cdiv(tasks, slices)
+            layout = replace(layout, parts=processors // blocks, blocks=blocks)
+        steps = _cdiv(steps, layout.parts)
         counts = range(self.unroll(layout.lanes, 2 * _IN_FLIGHT), 0, -1)
-        unroll = next(n for n in counts if _cdiv(steps, n) * n <= most)
-        return replace(layout, keep="shared", unroll=_cdiv(steps, _cdiv(steps, unroll)))
+        unroll = next(n for n in counts if _cdiv(steps, n) * n <= room)  # it is padded to whole loops
+        yield replace(layout, keep="shared", unroll=_cdiv(steps, _cdiv(steps, unroll)))
 
     # The forms
 
@@ -140,14 +148,14 @@ class _Chooser:
         main = max(self.roles, key=lambda roles: roles.vectors(1))
         alone = not group.shared and len(main.along) == 1 and not main.outside
         lanes = self.lanes(main.along[-1], alone) if main.along else 1
-        vectors = max(roles.vectors(lanes) for roles in self.roles)
+        whole = max(roles.vectors(lanes) for roles in self.roles)
         rows, parts = max(volume(group.shared), 1), 1
         if is_constant(group.shared) and not group.folds:
-            parts = max(min(processors // _rounded(rows), _floor(vectors // (2 * LARGE_BLOCK))), 1)
-        vectors = _cdiv(vectors, parts)
+            parts = max(min(processors // _rounded(rows), _floor(whole // (2 * LARGE_BLOCK))), 1)
+        vectors = _cdiv(whole, parts)
         folded = [node for link in group.links[:1] for node, factor in link.items() if factor.reduced]
         most = self.register_steps(lanes, sum(max(node.dtype.itemsize, 4) for node in folded))
-        x = LARGE_BLOCK if parts > 1 else self.threads_for_row(vectors, rows, most)
+        x = LARGE_BLOCK if parts > 1 else self.threads_for_row(vectors, rows, lanes, most)
         layout = Layout(
             "rows", lanes, x, max(BLOCK // x, 1), parts=parts, blocks=_rounded(rows) * (parts > 1)
         )
@@ -159,13 +167,14 @@ class _Chooser:
             few = rows * parts <= 2 * processors
             x = LARGE_BLOCK if few or self.constant else LARGE_BLOCK // 2
             layout = replace(layout, x=x, y=1, unroll=self.unroll(lanes, _IN_FLIGHT * (2 if few else 1)))
-            if not folded and (steps := _cdiv(vectors, x)) <= (room := self.shared_steps(lanes)):
-                yield self.in_shared(layout, steps, room)
+            if not folded:
+                yield from self.in_shared(layout, rows, _cdiv(whole, x), self.shared_steps(lanes))
         yield from self.folding(layout, rows) if folded else [layout]
 
-    def threads_for_row(self, vectors: int, rows: int, most: int) -> int:
+    def threads_for_row(self, vectors: int, rows: int, lanes: int, most: int) -> int:
         """A warp needs no barrier, so it takes a row if it can. Few rows are spread further."""
-        threads = max(covering(_cdiv(vectors, min(most, 4))), min(covering(vectors), _SEGMENT))
+        steps = min(most, _IN_FLIGHT // (lanes * self.itemsize))
+        threads = max(covering(_cdiv(vectors, steps)), min(covering(vectors), _SEGMENT))
         if vectors <= WARP * most:
             threads = min(threads, WARP)
         while threads < vectors and rows * threads < self.gpu.processors * LARGE_BLOCK:
@@ -193,7 +202,9 @@ class _Chooser:
         x = min(covering(columns), _SEGMENT if lanes > 1 else WARP)
         y, tiles = WARP // x, _cdiv(columns, x)
         block = LARGE_BLOCK // 2 if known and tiles >= 2 * processors and group.passes < 2 else LARGE_BLOCK
-        z = max(min(covering(_cdiv(rows, y * min(most, 4))), block // WARP), 2)
+        z = max(
+            min(covering(_cdiv(rows, y * min(most, _IN_FLIGHT // (lanes * self.itemsize)))), block // WARP), 2
+        )
         steps = _cdiv(rows, y * z)
         parts = max(min(processors // _rounded(tiles), _floor(steps // 4)), 1) if known else 1
         layout = Layout(
@@ -210,14 +221,8 @@ class _Chooser:
         room = min(self.shared_steps(lanes, self.state_bytes() * z * x * lanes), SHORT_CHAIN)
         if self.constant and _cdiv(steps, parts) <= most:
             layout = replace(layout, keep="registers")
-        elif _cdiv(steps, parts) <= room:
-            yield self.in_shared(layout, _cdiv(steps, parts), room)
-        elif (
-            known and steps <= room * processors
-        ):  # all blocks together hold a slice of the columns at a time
-            slices = _cdiv(tiles, processors // _cdiv(steps, room))
-            parts = processors // (blocks := _cdiv(tiles, slices))
-            yield self.in_shared(replace(layout, parts=parts, blocks=blocks), _cdiv(steps, parts), room)
+        else:
+            yield from self.in_shared(layout, tiles, steps, room)
         yield layout
 
     def whole_columns(self, lanes: int, kept: bool) -> Layout:

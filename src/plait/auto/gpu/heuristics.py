@@ -17,7 +17,9 @@ from plait.base.sizes import at_most
 from plait.cuda.placement import place
 from plait.cuda.target import RESERVED_SHARED, Gpu
 from plait.graph.ir import Graph
+from plait.schedule.lower import kinds_of
 from plait.schedule.schedule import Scheduler, Stage
+from plait.schedule.sorting import sort_stages
 from plait.schedule.threads import lower_to_threads
 
 
@@ -28,13 +30,12 @@ def gpu_schedule(fusion: Graph, gpu: Gpu) -> Scheduler:
         with suppress(ScheduleError):
             if _fits(s := _schedule(fusion, group, layout, cached=True), layout, gpu):
                 return s
-    for cached in (True, False):
+    # If it cannot be proved that each block reads only its own results, all must be resident.
+    resident = replace(plain, blocks=plain.blocks or gpu.processors)
+    for layout, cached in ((plain, True), (plain, False), (resident, False)):
         with suppress(ScheduleError):
-            return _schedule(fusion, group, plain, cached=cached)
-    # It could not be proved that each block reads only its own results, so all must be resident.
-    return _schedule(
-        fusion, group, replace(plain, blocks=plain.blocks or gpu.processors // plain.parts), cached=False
-    )
+            return _schedule(fusion, group, layout, cached=cached)
+    return _nests(fusion, group, resident, [])[0]
 
 
 def _fits(s: Scheduler, layout: Layout, gpu: Gpu) -> bool:
@@ -56,7 +57,7 @@ def _loads(group: Group, layout: Layout) -> list[Load]:
 
 
 def _inline(s: Scheduler, caches: list[Stage]) -> None:
-    """Caches stay outside their unrolled loops. The C++ compiler moves no load past a branch or a division."""
+    """Caches stay outside their unrolled loops, since the C++ compiler moves no load past a branch."""
     if not caches:
         s.inline_most()
         return
@@ -66,27 +67,33 @@ def _inline(s: Scheduler, caches: list[Stage]) -> None:
             stage.inline_at(min(unrolled, default=-1), best_effort=True)
 
 
-def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> Scheduler:
-    """Raises `ScheduleError` if blocks would have to wait for each other, but may be too many for that."""
+def _nests(fusion: Graph, group: Group, layout: Layout, loads: list[Load]) -> tuple[Scheduler, list[Stage]]:
+    """Every stage in a nest of its own, and the caches of `loads`."""
     s = Scheduler(fusion)
     for node in fusion.nodes:
         if node.args and node not in group.members:
             s[node].recompute()
-    caches = {load: s[load.node].cache_after() for load in (_loads(group, layout) if cached else ())}
-    for load, cache in caches.items():
+    caches = [s[load.node].cache_after() for load in loads]
+    for load, cache in zip(loads, caches, strict=True):
         Nest(cache, [load.member], group, layout).schedule(transposed=True)
     for batch in batches_of(group):
         if len(batch) > len(s[batch[0]].siblings):
             s.group_reductions(s[node] for node in batch)
         if group.members[batch[0]].size:
             Nest(s[batch[0]], batch, group, layout).schedule()
-    _inline(s, list(caches.values()))
+    return s, caches
+
+
+def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> Scheduler:
+    """Raises `ScheduleError` if blocks would have to wait for each other, but may be too many for that."""
+    s, caches = _nests(fusion, group, layout, _loads(group, layout) if cached else [])
+    _inline(s, caches)
     if group.shared:
         # These change nothing, but a general kernel in which they fail is not used.
-        for stage in (*caches.values(), *([] if layout.is_bounded else map(s.__getitem__, group.members))):
+        for stage in (*caches, *([] if layout.is_bounded else map(s.__getitem__, group.members))):
             if stage.consumers:
                 stage.inline_at(1)
-    kept = list(caches.values()) if layout.keep != "nothing" else []
+    kept = list(caches) if layout.keep != "nothing" else []
     if layout.keep == "shared":
         kept += [s[node] for node in read_again(group)[1] if node not in s.flow.outputs]
         for stage in kept:
@@ -94,4 +101,5 @@ def _schedule(fusion: Graph, group: Group, layout: Layout, *, cached: bool) -> S
     # What is kept is loaded within the first pass, so that its loads overlap that one's arithmetic.
     for stage in kept if layout.keep == "shared" or (layout.form == "columns" and group.passes > 1) else ():
         stage.compute_with(-1, best_effort=True)
+    kinds_of(s.flow, sort_stages(s.flow)[0])  # raises if stages that share a loop disagree on its kind
     return s
