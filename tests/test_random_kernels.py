@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from random_kernels import Writer
+from targets import COMPILED, TARGETS
 
 import plait
 import plait.lang as pl
@@ -18,7 +19,7 @@ def test_random_kernel(seed):
     writer, scope = Writer(seed), {"np": np, "pl": pl, "plait": plait}
     print(writer.text)
     exec(writer.text, scope)
-    for targets in (("cpu", "sim"), ("cpu",)):
+    for targets in ([name for name in TARGETS if name != "eager"], [COMPILED]):
         arrays = writer.arrays()
         expected = scope["kernel"].on("eager")(*arrays())
         for target in targets:

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from random_graphs import array, assert_same_bits, view
+from targets import COMPILED
 
 import plait
 from plait import ScheduleError
@@ -196,7 +197,7 @@ def check_one(rng):
             effective.add(name)
     text = f"{f}\n{s}\n{s._scheduler.steps}"
     try:
-        for target in ["cpu"] + ["sim"] * ("circular_buffer" in effective and arguments[0].size < 200):
+        for target in [COMPILED] + ["sim"] * ("circular_buffer" in effective and arguments[0].size < 200):
             results = s.compile(target)(*arguments)
             assert_same_bits(results if isinstance(results, tuple) else [results], expected)
     except ScheduleError:

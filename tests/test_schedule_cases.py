@@ -63,7 +63,7 @@ def test_softmax_across_a_grid(size):
 
     assert (cache.store_position, cache.compute_with_position) == (0, 3)
     assert [axis.kind for axis in s[total].axes] == ["block.x", "thread.x"]
-    program = s.compile(target="cpu")
+    program = s.compile()
     assert program.computed_with(cache) == (s[first],)
     assert len(program.kernels) == 1
     assert program.source("loops").count("in block.x(") == 2

@@ -88,7 +88,7 @@ class _Sweeper:
         self.assignment, self.layout = spreader.assignment, spreader.assignment.layouts[sweep]
 
     def at(self, coordinates: Shape) -> tuple[Callable[[Expr], Expr], Expr]:
-        """What turns the sweep's expressions into those for one register, and whether that has an element."""
+        """What turns the sweep's expressions into those for one register, and whether it runs there."""
         spreader, sweep = self.spreader, self.sweep
         point = self.layout.point(len(sweep.shape), spreader.thread, coordinates)
         inside = spreader.inside(point, sweep.shape)
@@ -109,6 +109,7 @@ class _Sweeper:
                     return fold(load(source, at, both(mask[0] if mask else None, inside)))
             return fold(expr)
 
+        inside = both(inside, rewrite(sweep.condition, rule, done))  # it guards the statement's loads too
         return lambda expr: rewrite(expr, rule, done), inside
 
     def statements(self) -> Block:
@@ -122,7 +123,7 @@ class _Sweeper:
 
         def add(coordinates: Shape) -> Block:
             spell, inside = self.at(coordinates)
-            return live(If(both(inside, spell(self.sweep.condition)), (map_expressions(statement, spell),)))
+            return live(If(inside, (map_expressions(statement, spell),)))
 
         owner = all_hold(self.layout.ownership(self.spreader.thread))
         return (Parallel((), live(If(owner, self.layout.each(add)))),)
@@ -137,10 +138,10 @@ class _Sweeper:
 
         def write(coordinates: Shape) -> Store:
             spell, inside = self.at(coordinates)
-            condition = spell(sweep.condition)
-            if register is not None:
+            if register is not None:  # one without an element may as well be written
+                condition = spell(sweep.condition)
                 return Store(target, index(register(coordinates)), spell(store.value), condition, store.line)
-            return Store(target, spell(store.index), spell(store.value), both(inside, condition), store.line)
+            return Store(target, spell(store.index), spell(store.value), inside, store.line)
 
         accesses = [(store.buffer, store.index), *[(read.buffer, read.args[0]) for read in sweep.reads]]
         strides = [
