@@ -11,7 +11,7 @@ from plait.auto.groups import SHORT, Group, volume
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
 from plait.base.sizes import Shape
-from plait.cuda.target import Gpu
+from plait.cuda.target import WARP, Gpu
 from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Node, Output, Reduce
 
@@ -169,11 +169,11 @@ def _gpu_objection(grown: Group, gpu: Gpu) -> str | None:
     folded = [node for node in reductions if any(factor.reduced for factor in grown.factors(node))]
     if sum(elements(node.shape) * max(node.dtype.itemsize, 4) for node in folded) > _FOLDED_BYTES:
         return "its results are too many for one block to carry from row to row"
-    kept = [
-        volume(r for r in grown.private[node] if not r.reduced) for node in reductions if node not in folded
-    ]
-    if max(kept, default=1) > SHORT and volume(grown.shared) < 2 * gpu.processors:
-        return "it needs the whole result of a reduction that takes many blocks"
+    # One block would have all these results to compute, and could spread only short ones over its threads.
+    for runs in (grown.private[node] for node in reductions if node not in folded):
+        kept = volume(run for run in runs if not run.reduced)
+        if kept > SHORT and (volume(grown.shared) < 2 * gpu.processors or volume(runs) > kept * WARP):
+            return "it needs the whole result of a reduction that takes many blocks"
     return None
 
 
