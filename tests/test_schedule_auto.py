@@ -65,8 +65,8 @@ def fusion_of(function, specs):
     return f
 
 
-def results_of(schedule, arguments):
-    results = schedule.compile()(*arguments)
+def results_of(schedule, arguments, target=None):
+    results = schedule.compile(target)(*arguments)
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -85,7 +85,10 @@ def run_time_specs(arguments):
     return [Spec([None if n > 8 else n for n in x.shape], x.dtype) for x in arguments]
 
 
-@pytest.mark.parametrize("name", CASES)
+# A GPU cuts off the sums across rows whose length it does not know.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.host] * (name == "rows and columns")) for name in CASES]
+)
 def test_auto_and_the_pasted_script_give_the_bits_of_fuse(name):
     function, arguments = CASES[name]
     fused = plait.fuse(function, strict=True)
@@ -136,6 +139,7 @@ def test_auto_says_where_fuse_would_cut():
         plait.Schedule.auto(fusion_of(function, specs), *specs)
 
 
+@pytest.mark.host
 def test_row_and_column_sums_take_one_pass():
     function, arguments = CASES["rows and columns"]
     s = plait.Schedule.auto(fusion_of(function, arguments), *arguments)
@@ -190,7 +194,7 @@ def check_scripts(number):
             for name in re.findall(r"(\w+) = f\.input", script)
         ]
         try:
-            assert_same_bits(results_of(pasted(script), inputs), expected)
+            assert_same_bits(results_of(pasted(script), inputs, "cpu"), expected)
         except Exception as error:
             error.add_note(script)
             raise

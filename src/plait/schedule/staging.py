@@ -54,6 +54,8 @@ def cache_after(flow: Flow, node: Node, consumers: Collection[Node] | None = Non
     if not users:
         raise flow.error(node, "it has no consumer to read a cache", "Use cache_before.")
     cache, name = _fresh(flow, node, "cache")
+    if isinstance(node.op, Input):  # whose own line is only that of some call
+        cache = replace(cache, line=next(user.line for user in flow.nests if user in users))
     changes = {
         user: [(user, replace(nest, args=tuple(cache if arg is node else arg for arg in nest.args)))]
         for user, nest in flow.nests.items()
