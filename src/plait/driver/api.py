@@ -44,18 +44,13 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """The GPU has not the memory."""
 
 
-def package(name: str) -> Any:
-    """A module of the `cuda` extra."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise DeviceError(f"{name} cannot be imported: {error}", user_line(), nvrtc.INSTALL) from error
-
-
 @functools.cache
 def bindings() -> Any:
     """For its constants and structures. Functions are called through `cu`."""
-    return package("cuda.bindings.driver")
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        raise DeviceError(f"cuda-bindings cannot be imported: {error}", user_line(), nvrtc.INSTALL) from error
 
 
 class _Checked:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -85,12 +86,34 @@ class Device:
         return OutOfMemoryError(problem, user_line(), api.FREE_MEMORY)
 
 
-def _described(ordinal: int) -> tuple[str, Gpu]:
-    core = api.package("cuda.core")
+class _Attributes:
+    """Stands in for `cuda.core`'s properties of a device, which are named as the driver's attributes are."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._device = cu.cuDeviceGet(ordinal)
+
+    def __getattr__(self, name: str) -> int:
+        attribute = getattr(api.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name.upper()}")
+        return int(cu.cuDeviceGetAttribute(attribute, self._device))
+
+
+def _properties(ordinal: int) -> Any:
     try:
-        found = core.Device(ordinal)
-        model, (major, minor), has = found.name, found.compute_capability, found.properties
-        pools = has.memory_pools_supported
+        core = importlib.import_module("cuda.core")
+    except ImportError:  # it refuses an older cuda-bindings, such as PyTorch may pin
+        return _Attributes(ordinal)
+    return core.Device(ordinal).properties
+
+
+def _described(ordinal: int) -> tuple[str, Gpu]:
+    model = cu.cuDeviceGetName(256, cu.cuDeviceGet(ordinal)).partition(b"\0")[0].decode()
+    try:
+        has = _properties(ordinal)
+        major, minor, pools = (
+            has.compute_capability_major,
+            has.compute_capability_minor,
+            has.memory_pools_supported,
+        )
         gpu = Gpu(
             "cuda",
             major * 10 + minor,

@@ -12,7 +12,7 @@ from plait.base.errors import DeviceError
 from plait.base.source import user_line
 from plait.driver.api import cu
 from plait.driver.arrays import DeviceArray, Library, packed_strides
-from plait.driver.memory import Block, Memory
+from plait.driver.memory import Memory
 from plait.driver.queues import LEGACY, Queue
 
 VERSION = (1, 0)
@@ -111,8 +111,7 @@ def offered(array: DeviceArray, stream: int | None, max_version: tuple[int, int]
         if stream != _UNORDERED and (stream := stream or LEGACY) != queue.handle:
             event = queue.record()
             cu.cuStreamWaitEvent(stream, event.handle, 0)
-    if type(array.memory) is Block:
-        array.memory.exported = True
+    array.memory.export()
     return capsule_of(array, max_version)
 
 

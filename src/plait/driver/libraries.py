@@ -13,7 +13,7 @@ from plait.base.dtypes import DType
 from plait.driver import dlpack
 from plait.driver.arrays import DeviceArray, Library
 from plait.driver.device import numbered
-from plait.driver.memory import Block, Memory
+from plait.driver.memory import Memory
 from plait.driver.queues import Queue, cupy_queue, torch_queue
 
 
@@ -75,8 +75,7 @@ class _Torch(Foreign):
             array = array.copy()
             owner = array.memory.owner
         if not isinstance(owner, torch.Tensor):
-            if type(array.memory) is Block:
-                array.memory.exported = True
+            array.memory.export()
             return torch.from_dlpack(_Offer(array, torch_queue(array.device)))
         steps = tuple([step // itemsize for step in array.strides])
         skipped = (array.address - owner.data_ptr()) // itemsize
@@ -117,6 +116,7 @@ class _Offer:
 
     def __init__(self, array: DeviceArray, queue: Queue) -> None:
         self._array = array
+        array.memory.lend()
         if queue.handle != array.memory.queue.handle:
             with array.device:
                 array.memory.use(queue)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from plait.driver.api import cu
 from plait.driver.queues import Event, Queue, this_thread
 
+_MOST_OTHERS = 64
+
 
 class Memory:
     """It belongs to `owner`, which gives it back in the order of `queue`, where it is ready too.
@@ -30,11 +32,22 @@ class Memory:
         else:
             self._others = self._others or {}
             self._others[queue.handle] = queue
+            if len(self._others) > _MOST_OTHERS:  # or a lasting array would keep every stream alive
+                self.queue.wait(self._others.pop(next(iter(self._others)), self.queue))
 
     def written(self, queue: Queue) -> None:
         """To be called after work that changes it has joined a queue."""
         self.queue.wait(queue)
         self.ready = self.queue
+
+    def lend(self) -> None:
+        """Another library gets it, and may write it without telling us."""
+        if not self.frozen:
+            self.ready = self.queue
+
+    def export(self) -> None:
+        """As `lend`, to one that may use it on any stream."""
+        self.lend()
 
     def _release(self) -> None:
         for other in (self._others or {}).values():
@@ -54,6 +67,10 @@ class Block(Memory):
         Memory.__init__(self, queue, None)
         self.address, self.exported = 0, False
         self.address = queue.device.allocate(size, queue.handle)
+
+    def export(self) -> None:
+        self.lend()
+        self.exported = True
 
     def _release(self) -> None:
         if self.exported:

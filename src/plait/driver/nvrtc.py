@@ -81,7 +81,7 @@ def _compile(source: str, arch: int, unmet: int) -> Binary:
             f"and does not know sm_{arch}",
             remedy="Upgrade it: pip install --upgrade nvidia-cuda-nvrtc.",
         )
-    options = [*_OPTIONS, f"--gpu-architecture=sm_{arch}", f"-I{INCLUDE}", f"-DPLAIT_UNMET={unmet}"]
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{arch}", f"-I{INCLUDE}", f"-DPLAIT_UNMET={unmet}ull"]
     options += ["--ptxas-options=--verbose"]
     # NVRTC's own cache starts the driver, which a later fork cannot use, and a hit there reports no figures.
     options += ["--no-cache"] * (version() >= _HAS_CACHE)

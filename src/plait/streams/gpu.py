@@ -36,7 +36,8 @@ def common_device(values: Iterable[Any]) -> str:
         elif (library := library_of(value)) is not None:
             device = library.device_name(value)
         elif not hasattr(kind, "__dlpack__") or (
-            not is_gpu(device := device_of(value)) and (launching or device != CPU or not value.shape)
+            not is_gpu(device := device_of(value))
+            and (launching or device != CPU or not getattr(value, "shape", ()))
         ):
             continue
         if (found := found or device) != device:

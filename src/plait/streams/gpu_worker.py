@@ -11,7 +11,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from plait.base.errors import DeviceError
 from plait.base.source import line_at
 from plait.driver import queues
 from plait.driver.arrays import DeviceArray
@@ -62,7 +61,7 @@ class GpuWorker(Worker):
         try:
             with self._gpu:
                 event = self._queue.record()
-        except DeviceError as error:
+        except Exception as error:  # the thread must go on, or its waiters would hang
             failure = failure or _failed(job, error)
         for result in results if failure is None else ():
             if (memory := result._outcome.memory).ready is self._queue:
@@ -88,7 +87,7 @@ class GpuWorker(Worker):
             if event is not None:
                 with self._gpu:
                     event.synchronize()
-        except DeviceError as error:
+        except Exception as error:  # the thread must go on, or its waiters would hang
             return failure or _failed(job, error.with_traceback(None))
         return failure
 
@@ -103,7 +102,7 @@ def _when_issued(value: Any) -> Any:
     return outcome if type(outcome := value._outcome) is DeviceArray else value
 
 
-def _failed(job: Job, error: DeviceError) -> Failure:
+def _failed(job: Job, error: Exception) -> Failure:
     *_, results, code, instruction = job
     failure = Failure(error, code and line_at(code, instruction))
     for result in results:

@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
+import numpy as np
+
 from plait.base import events
 from plait.base.errors import LaunchError
 from plait.base.source import namesake, user_line
@@ -100,21 +102,24 @@ class Op(Overloaded[P, R]):
 
     def _run_here(self, args: Any, kwargs: Any) -> Any:
         libraries: set[str] = set()
-        device = common_device(leaves := leaves_of((args, kwargs)))
+        device, given = CPU, (args, kwargs)
 
         def as_tensor(value: Any) -> Any:
+            nonlocal device
             if type(value) is Tensor or is_host_array(value):
+                if device == CPU and type(value._array if type(value) is Tensor else value) is not np.ndarray:
+                    device = common_device(leaves_of(given))
                 libraries.add(type(value).__module__.partition(".")[0])
                 return tensor(value)
             return value
 
-        args, kwargs = map_leaves(as_tensor, (args, kwargs))
+        args, kwargs = map_leaves(as_tensor, given)
         out = self._out(*args, **kwargs)
         layouts, outline = results.layouts(out, device), results.outline(out)
         found = results.flattened(self.__wrapped__(*args, **kwargs), outline)
         made = [holding(results.checked(*pair).view()) for pair in zip(found, layouts, strict=True)]
         if device != CPU:
-            export = exporter_for(device, leaves)
+            export = exporter_for(device, leaves_of(given))
             made = made if export.library is None else [export(t._array) for t in made]
         elif libraries == {"numpy"} or ("torch" in libraries and "plait" not in libraries):
             made = [to_torch(t.numpy()) if "torch" in libraries else unwrapped(t) for t in made]

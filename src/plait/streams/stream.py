@@ -13,7 +13,7 @@ import numpy as np
 from plait.base import events
 from plait.base.source import line_at, user_frame
 from plait.driver import queues
-from plait.driver.arrays import DeviceArray, upload
+from plait.driver.arrays import PLAIT, DeviceArray, upload
 from plait.driver.device import named
 from plait.runtime import memory
 from plait.streams.devices import CPU, checked_device, mixed
@@ -129,7 +129,7 @@ def snapshot(array: Any) -> Any:
     """A copy that can never change, packed in the array's own order of axes, and on its device."""
     if type(array) is not DeviceArray:
         return frozen(memory.copy(array))
-    copy = array.copy("K")
+    copy = array.copy("K").view(PLAIT)
     with copy.device:
         copy.memory.frozen, copy.memory.ready = True, copy.memory.queue.record()
     return copy

@@ -302,8 +302,8 @@ def tensor(array: Any, device: str | None = None) -> Tensor:
     It shares the array's memory, unless that is unaligned or byte-swapped, or on another device than
     `device`: "cpu", "cuda" or one such as "cuda:1". By default it stays where the array is.
     """
-    if type(array) is Tensor and device is None:
-        return array
+    if device is None and (kind := type(array)) in (Tensor, np.ndarray):
+        return array if kind is Tensor else holding(host_array(array).view())
     device = None if device is None else checked_device(device)
     if type(array) is Tensor and array.device == device:
         return array
