@@ -12,12 +12,12 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Size, Symbol, at_most, cdiv, modulo, product, symbols
+from plait.base.sizes import Shape, Size, at_most, cdiv, modulo
 from plait.cuda.collectives import all_reduce
 from plait.cuda.ir import Scope, ThreadProgram
 from plait.graph.ir import Node
 from plait.graph.reductions import SHORT_CHAIN, Reduction
-from plait.loops.expr import Buffer, Holds, Memory, index, load
+from plait.loops.expr import Buffer, Memory, index, load
 from plait.loops.ir import (
     Accumulate,
     Allocate,
@@ -25,7 +25,6 @@ from plait.loops.ir import (
     Block,
     Fold,
     For,
-    If,
     Kernel,
     Kind,
     Pipeline,
@@ -33,26 +32,22 @@ from plait.loops.ir import (
     Statement,
     Store,
     allocate,
-    allocated,
-    map_blocks,
     walk,
 )
 from plait.loops.nests import repeat
 from plait.loops.passes.bound import guarded
-from plait.loops.passes.unroll import MAX_TRIPS
 from plait.loops.substitute import live, substitute
 from plait.pipeline import inline_iterations, run_pipelines
-from plait.pipeline.accesses import accesses
 from plait.pipeline.rings import Ring
 from plait.schedule.axes import is_fixed, loop_variable
 from plait.schedule.flow import Flow
 from plait.schedule.launch import BLOCK_KINDS, THREAD_KINDS, Launch
-from plait.schedule.lower import Lowering, as_lowered, offset_of
+from plait.schedule.lower import Lowering, as_lowered, extent_of, offset_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 from plait.schedule.storage import Memories
+from plait.schedule.unrolling import prepare_unrolling
 
 _EXACT_COUNT = 1 << 24  # in float32
-_UNROLLED_ELEMENTS = 256  # a larger local buffer cannot be in registers
 
 
 def lower_to_threads(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyType({})) -> ThreadProgram:
@@ -65,7 +60,7 @@ def lower_to_threads(flow: Flow, strides: Mapping[Node, Shape] = MappingProxyTyp
         kernel = _run_pipelines(kernel, launch)
     buffers = [buffer for s in walk(kernel.body) if isinstance(s, Allocate) for buffer in s.buffers]
     scopes |= {buffer: scopes[_tile(buffer)] for buffer in buffers if _tile(buffer) in scopes}
-    kernel = replace(kernel, body=_whole_tiles(kernel.body, 0))
+    kernel = replace(kernel, body=prepare_unrolling(kernel.body))
     # A ring's element is written again, but by the same thread, and only after a wait.
     return ThreadProgram(kernel, launch.threads, launch.blocks, writes_once=True, scopes=scopes)
 
@@ -81,42 +76,6 @@ def _run_pipelines(kernel: Kernel, launch: Launch) -> Kernel:
     kernel = inline_iterations(run_pipelines(replace(kernel, body=(blocks,))))
     bodies = [s.body for s in walk(kernel.body) if isinstance(s, For) and s.var == launch.thread]
     return replace(kernel, body=sum(bodies, ()))
-
-
-def _whole_tiles(block: Block, depth: int) -> Block:
-    """Prepares the unrolled loops that have predicates, inside `depth` others.
-
-    The passes would roll up a tile that is not full. That would take a buffer out of the registers, so a
-    loop over one is written out here. Any other is tested as a whole, and then no branch parts its loads.
-    """
-    result: list[Statement] = []
-    for s in block:
-        if not (isinstance(s, For) and s.kind == "unroll" and isinstance(s.stop, int) and _is_tested(s)):
-            result.append(map_blocks(s, lambda body: _whole_tiles(body, depth)))
-        elif _indexes_registers(s) and s.stop <= MAX_TRIPS:
-            buffers, body = allocated(_whole_tiles(s.body, depth))
-            result += allocate(buffers, tuple(x for i in range(s.stop) for x in substitute(body, {s.var: i})))
-        else:
-            loop = replace(s, body=_whole_tiles(s.body, depth + 1))
-            result.append(loop if depth else For(Symbol(f"{s.var}u", 0, 1), 1, "unswitch", (loop,)))
-    return tuple(result)
-
-
-def _is_tested(loop: For) -> bool:
-    tests = [s.condition for s in walk(loop.body) if isinstance(s, If)]
-    return any(isinstance(test, Holds) and loop.var in symbols(test.base) for test in tests)
-
-
-def _indexes_registers(loop: For) -> bool:
-    local = [
-        access.flat[0]
-        for s in walk(loop.body)
-        if isinstance(s, Store | Accumulate)
-        for access in accesses((s,))
-        if access.buffer.memory == "local" and access.flat
-        if at_most(access.buffer.size or 0, _UNROLLED_ELEMENTS)
-    ]
-    return loop.var in symbols(*local)
 
 
 class _Threads(Lowering):
@@ -141,18 +100,16 @@ class _Threads(Lowering):
 
     def fold(self, node: Node, reduction: Reduction, dtype: DType) -> Fold:
         """As on a CPU, precision goes by how the axes were made. Threads combine in a tree, not a chain."""
-        nest = self.flow[node]
-        reduced = [
-            (axis, kind) for axis, kind in zip(nest.axes, self.kinds[node], strict=True) if axis.reduced
-        ]
+        nest, launch = self.flow[node], self.launch
+        reduced = [k for k, axis in enumerate(nest.axes) if axis.reduced]
         source = self.counts[nest.args[0]] if self.flow[nest.args[0]].partial else 1
-        fixed = all(is_fixed(axis.origin) for axis, _ in reduced)
-        count = source * product(axis.extent for axis, _ in reduced) if fixed and source else None
-        self.counts[node] = count
-        launch = self.launch
-        parts = launch.number(launch.reduced(node, BLOCK_KINDS))[1]
-        chain = product(axis.extent for axis, kind in reduced if kind != "vector" and "." not in kind)
-        if parts != 1:
+        fixed = all(is_fixed(nest.axes[k].origin) for k in reduced)
+        count = self.counts[node] = source * extent_of(nest, reduced) if fixed and source else None
+        steps = [
+            k for k in reduced if self.kinds[node][k] != "vector" and k not in launch.loops[node].values()
+        ]
+        chain = extent_of(nest, steps)
+        if (parts := launch.number(launch.reduced(node, BLOCK_KINDS))[1]) != 1:
             chain += cdiv(parts, launch.number(launch.repeated(node, THREAD_KINDS))[1])
         exact = not reduction.settles or (count is not None and at_most(count, _EXACT_COUNT))
         return reduction.fold(dtype, not (fixed and exact and at_most(chain, SHORT_CHAIN)), tree=True)
@@ -186,15 +143,17 @@ class _Threads(Lowering):
             inside = [k for k in launch.loops[node].values() if k > depth]
             if flow[node].first_reduced > depth and any(flow[node].axes[k].reduced for k in inside):
                 return True
-            local = (
-                all(buffer.memory == "local" for buffer in self.scratch.get(node, ()))
-                and node in self.scratch
-            )
-            passed = not local and any(consumer in item.stages for consumer in flow.consumers(node))
-            allocated_here = not local and node in self.scratch and flow[node].store > depth
-            if kind == "vector" and (inside or passed or allocated_here):
+            if kind == "vector" and (inside or self.passes_through_memory(node, item)):
                 return True
         return False
+
+    def passes_through_memory(self, node: Node, item: Loop) -> bool:
+        """Whether the loop reads or allocates elements of the stage that are not local."""
+        storage = self.memories.of.get(node)
+        if storage and storage.memory == "local":
+            return False
+        allocates = storage is not None and self.flow[node].store > item.depth
+        return allocates or any(consumer in item.stages for consumer in self.flow.consumers(node))
 
     def loop(self, node: Node, depth: int, body: Block, pipeline: Pipeline | None = None) -> Block:
         extent, kind = self.flow[node].axes[depth].extent, self.kinds[node][depth]
