@@ -312,6 +312,7 @@ def test_threads_make_the_first_call_at_once(traces):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
+@pytest.mark.host
 def test_fork_while_another_thread_compiles(monkeypatch):
     f, inside, forked = strict(lambda x: x * 5), threading.Event(), threading.Event()
     compile_graph, parent = plait.entry.compile_graph, os.getpid()

@@ -349,6 +349,7 @@ def test_first_calls_on_several_threads(target):  # noqa: F811
         assert_same(np.stack(list(pool.map(call, X[:4]))), X[:4] * 2)
 
 
+@pytest.mark.host
 def test_a_long_kernel_on_few_elements_releases_the_gil():
     @plait.kernel("->()")
     def count(total):

@@ -10,7 +10,6 @@ from fusing import assert_same, strict
 from guard_pages import guarded
 from ml_dtypes import bfloat16
 from targets import COMPILED, MACHINE_CODE, SOURCE
-from threadpoolctl import threadpool_info
 from tracing import agree, cases, compiled
 
 import plait
@@ -317,7 +316,10 @@ def test_a_few_columns_become_rows_if_the_other_factor_lies_by_columns():
     assert_same(strict(gradient)(*args), gradient(*args))
 
 
+@pytest.mark.host
 def test_blas_gets_no_more_threads_than_plait_may_use():
+    from threadpoolctl import threadpool_info  # a machine with a GPU need not have it
+
     seen = []
 
     class Watched(np.ndarray):
