@@ -17,6 +17,7 @@ demo: .venv/has-plait
 
 test: lint
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --target cuda-emu
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -53,7 +53,6 @@ class ThreadProgram:
     blocks: Size
     writes_once: bool
     scopes: Mapping[Buffer, Scope] = field(default_factory=dict)
-    swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
     blocks_per_processor: int = 1  # that must fit in its registers
 
 

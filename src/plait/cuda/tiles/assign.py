@@ -155,45 +155,36 @@ class Assignment:
         return True
 
     def _own_layout(self, sweep: Sweep) -> Layout:
+        """It follows its first access to memory, or else the tile that it reduces."""
+        found = self._contiguous(sweep)
+        if isinstance(sweep.statement, Accumulate):
+            found += [(read.buffer, sweep.strides(read.args[0])) for read in sweep.reads]
         order, itemsize = list(reversed(range(len(sweep.shape)))), 4
-        for buffer, strides in self._contiguous(sweep)[:1]:
-            order.sort(
-                key=lambda axis: (
-                    abs(stride) if isinstance(stride := strides[axis], int) and stride else math.inf
-                )
-            )
-            itemsize = buffer.dtype.itemsize
-        if isinstance(sweep.statement, Accumulate) and not self._contiguous(sweep):
-            for read in sweep.reads[:1]:  # its loops are not in the order of its operand's axes
-                steps = sweep.strides(read.args[0])
-                order.sort(
-                    key=lambda axis: abs(step) if isinstance(step := steps[axis], int) and step else math.inf
-                )
+        for buffer, strides in found[:1]:
+            far = [abs(stride) if isinstance(stride, int) and stride else math.inf for stride in strides]
+            order, itemsize = sorted(order, key=far.__getitem__), buffer.dtype.itemsize
         return blocked(sweep.shape, order, WIDEST_ACCESS // itemsize, self.threads)
+
+    def _may_choose(self, sweep: Sweep) -> bool:
+        """One that only starts a reduction's state follows that reduction."""
+        leads = isinstance(sweep.statement, Accumulate) or self.folded.isdisjoint(dict(sweep.writes))
+        return leads and sweep not in self.layouts
 
     def complete(self) -> None:
         """Gives every sweep a layout, the larger ones first, since smaller ones can follow those."""
-        for sweep in self.sweeps:
-            if sweep.ordered:
-                self.layouts[sweep] = self._serial(sweep)
-        waiting = [
-            s
-            for s in self.sweeps
-            if isinstance(s.statement, Accumulate) or self.folded.isdisjoint(dict(s.writes))
-        ]
-        waiting.sort(key=lambda sweep: (-sweep.size, not self._contiguous(sweep)))
-        allowed = set(waiting)
-        for first in waiting:
+        self.layouts.update((sweep, self._serial(sweep)) for sweep in self.sweeps if sweep.ordered)
+        for first in sorted(self.sweeps, key=lambda sweep: (-sweep.size, not self._contiguous(sweep))):
             offers = self.offers[first.size]
-            while first not in self.layouts:
-                sweep, layout = offers.popleft() if offers else (first, self._own_layout(first))
-                if (
-                    sweep in allowed
-                    and sweep not in self.layouts
-                    and (self._coalesces(sweep, layout) or layout == self._own_layout(sweep))
-                ):
-                    for buffer, implied in reversed(self._adopt(sweep, layout)):
-                        self.give(buffer, implied)
+            while offers and self._may_choose(first):
+                sweep, layout = offers.popleft()
+                if self._may_choose(sweep) and self._coalesces(sweep, layout):
+                    self._take(sweep, layout)
+            if self._may_choose(first):
+                self._take(first, self._own_layout(first))
+
+    def _take(self, sweep: Sweep, layout: Layout) -> None:
+        for buffer, implied in reversed(self._adopt(sweep, layout)):
+            self.give(buffer, implied)
 
     def _serial(self, sweep: Sweep) -> Layout:
         """Every thread could do it all, in C order, and so the first one does."""
