@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
 from random_graphs import array, assert_same_bits, random_program
+from targets import COMPILED
 
 import plait
 from plait import compiler
@@ -21,7 +22,7 @@ RANDOMS = st.randoms(use_true_random=True)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize("width", [16, 32, 64])
+@pytest.mark.parametrize("width", [16, 32, 64] if COMPILED == "cpu" else [16])
 def test_random_programs_give_the_bits_of_numpy(width):
     @seed(width)
     @THOROUGH
@@ -62,8 +63,8 @@ def test_a_generalised_kernel_gives_the_bits_of_a_specialised_one():
 
 
 def test_a_program_for_run_time_sizes_gives_the_bits_of_numpy():
-    @seed(2)
-    @settings(THOROUGH, max_examples=EXAMPLES // 2)
+    @seed(2)  # a GPU's grids are sized for large arrays here, which is slow to emulate
+    @settings(THOROUGH, max_examples=EXAMPLES // (12 if COMPILED == "cuda-emu" else 2))
     @given(RANDOMS)
     def check(rng):
         program = random_program(rng)

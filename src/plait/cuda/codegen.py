@@ -32,6 +32,7 @@ from plait.loops.ir import (
 )
 
 _MOST_COPIES = 1024  # of a statement, by nested unrolling
+_FEW_COPIES = 4
 
 
 def emit(kernel: DeviceKernel) -> Module:
@@ -70,7 +71,6 @@ def _fits_registers(buffer: Buffer) -> bool:
 class _Writer(Memory):
     def __init__(self, kernel: DeviceKernel) -> None:
         super().__init__(kernel)
-        self.unrolled = set(_register_indices(kernel.body))
         self.copies = 1
         self.issued = False
         self.loop_names: set[str] = set()  # these end with their loop, and can serve again
@@ -182,12 +182,14 @@ class _Writer(Memory):
     def loop(self, loop: For) -> None:
         var, limit = loop.var, loop.var.limit
         stop: Size = loop.stop
-        unrolls = loop.kind == "unroll" or var in self.unrolled
+        unrolls = loop.kind == "unroll" or var in _register_indices(loop.body)
         trips = stop if isinstance(stop, int) else limit
         copies = self.copies
         if unrolls and isinstance(trips, int) and copies * trips <= _MOST_COPIES:
             self.copies, stop = copies * max(trips, 1), trips
             self.text.say("#pragma unroll")
+        elif copies > _FEW_COPIES:  # NVRTC judges a loop before it has copied it, and could take minutes
+            self.text.say("#pragma unroll 1")
         end = self.indices.text(stop)
         if self.names.given.get(var) not in self.loop_names:
             self.rename(var)

@@ -57,7 +57,7 @@ class Library:
 
     def function(self, function: Function) -> str:
         params, result = function.definition
-        name = self.names.of(function, f"{function.name}_{SHORT_NAMES[result.dtype]}")
+        name = self.names.of(function, function.name)
         if function not in self.definitions:
             body = _Formula(Text(self.names), Indices((), self.names), self)
             names = [self.names.of(k, f"p{k}") for k in range(len(params))]
