@@ -225,6 +225,15 @@ def test_a_general_kernel_keeps_its_row_in_registers():
     assert (code.loaded.module.workspace_bytes, code.loaded.binary().local_bytes) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(lambda x: x.sum(0), (1 << 22, 7)), (lambda x: np.square(x).sum(2).min(1), (2048, 4096, 30))],
+)
+def test_loops_inside_a_step_take_no_local_memory(function, shape):
+    (kernel,) = fused(function, "cuda-sm90").compile(plait.Spec(shape, "float32")).kernels
+    assert (kernel.spill_bytes, ".local" in kernel.source("ptx")) == (0, False)
+
+
 _NARROW = {
     "softmax_short": ".v2",
     "log_sum_exp": "",

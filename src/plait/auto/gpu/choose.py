@@ -13,7 +13,7 @@ from dataclasses import replace
 from plait.auto.anchors import SMALL
 from plait.auto.gpu.layout import Layout, is_constant, is_regular, roles_of
 from plait.auto.gpu.loads import read_again
-from plait.auto.groups import Group, Run, volume
+from plait.auto.groups import SHORT, Group, Run, volume
 from plait.auto.tiling import covering, transposed_run
 from plait.base.sizes import symbols
 from plait.cuda.target import WARP, WIDEST_ACCESS, Gpu
@@ -65,6 +65,7 @@ class _Chooser:
         self.itemsize = max(node.dtype.itemsize for node in arrays or [group.largest.node])
         self.inputs = [node.dtype.itemsize for node in arrays if isinstance(node.op, Input)]
         self.roles = [roles_of(group, node) for node, space in group.members.items() if space.size]
+        self.width = min(max((roles.width for roles in self.roles), default=1), SHORT)  # more is a loop
         self.constant = all(is_constant(roles.along) for roles in self.roles)
 
     def layouts(self) -> Iterator[Layout]:
@@ -92,6 +93,7 @@ class _Chooser:
 
     def unroll(self, lanes: int, size: int) -> int:
         """How many steps load `size` bytes together, or as near to that as keeps the code small."""
+        lanes *= self.width
         wanted = size // (lanes * self.itemsize * max(len(self.inputs), 1))
         return _floor(min(wanted, 2 * _MOST_STEPS, _MOST_INSTRUCTIONS // (lanes * max(self.group.cost, 1))))
 
@@ -99,7 +101,7 @@ class _Chooser:
         """How many steps' elements fit in registers, with `extra` bytes for each."""
         size = max(sum(max(size, 4) for size in self.inputs), 4, self.itemsize) + extra
         elements = min(_KEPT_BYTES // size, _KEPT_ELEMENTS, _MOST_INSTRUCTIONS // max(self.group.cost, 1))
-        return max(min(elements // lanes, _MOST_STEPS * (1 if lanes > 1 else 2)), 1)
+        return max(min(elements // (lanes * self.width), _MOST_STEPS * (1 if lanes > 1 else 2)), 1)
 
     def shared_steps(self, lanes: int, reserved: int = 0) -> int:
         """How many steps' elements a large block can keep in shared memory."""
@@ -107,7 +109,9 @@ class _Chooser:
         size = sum(node.dtype.itemsize for node in (*[load.node for load in loads], *members))
         room = self.gpu.shared_per_block - reserved - _SPARE_BYTES
         return (
-            room // (LARGE_BLOCK * lanes * size) if size and self.constant and is_regular(self.group) else 0
+            room // (LARGE_BLOCK * lanes * covering(self.width) * size)
+            if size and self.constant and is_regular(self.group)
+            else 0
         )
 
     def in_shared(self, layout: Layout, tasks: int, steps: int, room: int) -> Iterator[Layout]:

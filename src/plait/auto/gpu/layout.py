@@ -54,6 +54,11 @@ class Roles(NamedTuple):
     inside: list[Run]  # reduced
     short: list[Run]  # not reduced, and nearer in memory than the threads' runs
 
+    @property
+    def width(self) -> int:
+        """The elements in one lane of one step."""
+        return max(volume(self.inside) * volume(self.short), 1)
+
     def vectors(self, lanes: int) -> int:
         """The steps along them of a single thread."""
         return volume(self.along[:-1]) * -(-self.along[-1].length // lanes) if self.along else 1
@@ -85,9 +90,11 @@ def roles_of(group: Group, node: Node, tiny: bool = False) -> Roles:
 
 
 def is_regular(group: Group) -> bool:
-    """Whether each thread has the same elements in every pass, so that it can keep them for itself."""
+    """Whether each thread has the same elements in every pass, and few enough in a step to keep them."""
     passes = [roles_of(group, n) for n, space in group.members.items() if space.size == group.largest.size]
-    return len({roles.vectors(1) for roles in passes}) == 1 and not any(roles.outside for roles in passes)
+    return len({roles.vectors(1) for roles in passes}) == 1 and all(
+        not roles.outside and roles.width <= SHORT and is_constant(roles.inside) for roles in passes
+    )
 
 
 def is_constant(runs: Iterable[Run]) -> bool:
