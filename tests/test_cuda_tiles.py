@@ -266,3 +266,28 @@ def test_a_fused_product_of_bfloat16_gives_numpys_float32(shapes):
             strict(lambda a, b: a[::-1] @ b + 1).on("cuda-emu")(a, b), a[::-1] @ b + 1, strict=True
         )
     assert counts.instructions("mma") or b.shape != (50, 90)
+
+
+def test_a_long_product_with_a_small_result_has_blocks_for_every_processor():
+    x = Spec((1_000_000, 64), "float32")
+    program = strict(lambda x, y: x.T @ y).on("cuda-sm90").compile(x, x)
+    assert program.kernels[0]._code.loaded.module.blocks >= 132
+    a = whole_numbers((33_001, 20), "f4")
+    assert_array_equal(strict(lambda x, y: x.T @ y).on("cuda-emu")(a, a[::-1]), a.T @ a[::-1])
+
+
+@pytest.mark.parametrize("far", [2**62, -(2**63)])
+def test_a_pipelined_load_from_far_outside_gives_zeros(far):
+    @plait.kernel("(n),(m,8)->(8)", out=Spec((8,), "float32"))
+    def kernel(rows, x, y):
+        first = pl.load(rows, (0,), ())
+
+        @pl.for_loop(rows.shape[0], init_args=[pl.constant((8,), "float32", 0)], stages=2)
+        def loop(i, total):
+            return total + pl.load(x, (first + i, 0), (8,))
+
+        pl.store(y, (0,), loop[0])
+
+    x = whole_numbers((3, 8), "f4")
+    assert_array_equal(kernel.on("cuda-emu")(np.array([1, 0]), x), x[1:].sum(0))
+    assert not kernel.on("cuda-emu")(np.array([far, 0]), x).any()

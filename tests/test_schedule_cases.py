@@ -66,7 +66,7 @@ def test_softmax_across_a_grid(size):
     program = s.compile()
     assert program.computed_with(cache) == (s[first],)
     assert len(program.kernels) == 1
-    assert program.source("loops").count("in block.x(") == 2
+    assert s.compile(target="cpu").source("loops").count("in block.x(") == 2
     assert "allocate v2: global" in str(s)
     data = normal(size)
     e = np.exp(data.astype(np.float64))

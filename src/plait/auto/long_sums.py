@@ -9,6 +9,7 @@ from plait.auto.softmax import weighted_sum
 from plait.auto.windows import axis_symbols
 from plait.base.dtypes import F32, FLOATS, HALVES, DType
 from plait.base.sizes import Shape, symbols
+from plait.cuda.target import Gpu
 from plait.graph.indexing import Element
 from plait.graph.ir import Cast, Contract, Graph, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
 from plait.graph.rewrites import multiply_and_sum, simplify
@@ -19,7 +20,7 @@ _SMALL_RESULT = 128 * 128  # a larger one has blocks enough
 _SHORT_SIDE = 512  # up to here, blocks enough for the threads would be small, and each packs its factors anew
 
 
-def split_long_sums(graph: Graph) -> Graph:
+def split_long_sums(graph: Graph, gpu: Gpu | None) -> Graph:
     roots = [node for node in graph.nodes if isinstance(node.op, Contract) and _is_long(node)]
     if not roots:
         return graph
@@ -30,7 +31,7 @@ def split_long_sums(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for old in graph.nodes:
         node = replace(old, args=tuple(new[arg] for arg in old.args))
-        nodes += _in_parts(node) if old in long else [node]
+        nodes += _in_parts(node, _count_parts(node, gpu)) if old in long else [node]
         new[old] = nodes[-1]
     return simplify(replace(graph.rebuilt(new), nodes=tuple(nodes)))
 
@@ -43,7 +44,14 @@ def _is_long(node: Node) -> bool:
     return guess(node.args[0].shape[-1]) >= _LONG and size not in sides and small
 
 
-def _in_parts(node: Node) -> list[Node]:
+def _count_parts(node: Node, gpu: Gpu | None) -> int:
+    if gpu is None or elements(node.shape) > _SMALL_RESULT:
+        return _PARTS
+    most = 1 << (guess(node.args[0].shape[-1]) * _PARTS // _LONG).bit_length() - 1
+    return min(most, 1 << gpu.processors.bit_length())
+
+
+def _in_parts(node: Node, count: int) -> list[Node]:
     """The nodes for a batch of shorter products, their sum, and the few terms that are left over."""
     made: list[Node] = []
     wide = F32 if node.dtype in HALVES else node.dtype
@@ -52,21 +60,21 @@ def _in_parts(node: Node) -> list[Node]:
         made.append(Node(op, args, shape, dtype, node.line))
         return made[-1]
 
-    def terms(x: Node, start: int, count: int) -> Node:
+    def terms(x: Node, start: int, length: int) -> Node:
         rank = len(node.shape)
-        return emit(Slice((*[0] * rank, start), (1,) * (rank + 1)), (x,), (*x.shape[:-1], count))
+        return emit(Slice((*[0] * rank, start), (1,) * (rank + 1)), (x,), (*x.shape[:-1], length))
 
     def parts(x: Node) -> Node:
-        split = emit(Reshape(), (terms(x, 0, length * _PARTS),), (*x.shape[:-1], _PARTS, length))
+        split = emit(Reshape(), (terms(x, 0, length * count),), (*x.shape[:-1], count, length))
         rank = len(node.shape)
-        return emit(Transpose((rank, *range(rank), rank + 1)), (split,), (_PARTS, *x.shape[:-1], length))
+        return emit(Transpose((rank, *range(rank), rank + 1)), (split,), (count, *x.shape[:-1], length))
 
     factors = [emit(Cast(), (arg,), arg.shape) for arg in node.args]
-    length, rest = divmod(guess(factors[0].shape[-1]), _PARTS)
-    partial = emit(Contract(), tuple(map(parts, factors)), (_PARTS, *node.shape))
+    length, rest = divmod(guess(factors[0].shape[-1]), count)
+    partial = emit(Contract(), tuple(map(parts, factors)), (count, *node.shape))
     total = emit(Reduce("sum", (0,)), (partial,), node.shape)
     if rest:
-        a, b = (terms(x, length * _PARTS, rest) for x in factors)
+        a, b = (terms(x, length * count, rest) for x in factors)
         total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, wide, emit)), node.shape)
     emit(Cast(), (total,), node.shape, node.dtype)
     return made

@@ -45,7 +45,7 @@ def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph, gpu=gpu)), orders)
     graph = graph if gpu is None else narrow_factors(graph)
     uses_blas = gpu is None and leaves_cores_to_blas(Storage(graph))
-    finder = _Finder(graph := graph if uses_blas else split_long_sums(graph), uses_blas)
+    finder = _Finder(graph := graph if uses_blas else split_long_sums(graph, gpu), uses_blas)
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
     stored = [node for node in storage.orders if node not in storage.results and node not in graph.inputs]

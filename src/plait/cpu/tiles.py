@@ -9,26 +9,22 @@ from dataclasses import replace
 from plait.cpu.copies import expand_copy
 from plait.cpu.products import expand_dot
 from plait.cpu.target import Target
-from plait.loops.expr import Buffer, Const, Load, subexpressions
+from plait.loops.expr import Buffer, Const
 from plait.loops.ir import (
     Allocate,
     Block,
     Copy,
     Dot,
     Kernel,
-    Redirect,
     Statement,
     Window,
-    expressions,
     map_blocks,
-    walk,
-    windows,
-    written,
 )
+from plait.loops.lifetimes import count_uses
 
 
 def expand_tiles(kernel: Kernel, target: Target) -> Kernel:
-    uses = _uses(kernel.body)
+    uses = count_uses(kernel.body)
 
     def expand(block: Block) -> Block:
         result: list[Statement] = []
@@ -42,16 +38,6 @@ def expand_tiles(kernel: Kernel, target: Target) -> Kernel:
         return tuple(result)
 
     return replace(kernel, body=expand(kernel.body))
-
-
-def _uses(block: Block) -> Counter[Buffer]:
-    uses: Counter[Buffer] = Counter()
-    for statement in walk(block):
-        uses.update([window.array.buffer for window in windows(statement)] or written(statement))
-        uses.update(e.buffer for e in subexpressions(*expressions(statement)) if isinstance(e, Load))
-        if isinstance(statement, Redirect):
-            uses.update((statement.source, statement.otherwise))
-    return uses
 
 
 def _forwarded(block: Block, uses: Counter[Buffer]) -> Block:

@@ -9,6 +9,12 @@ from plait.base.sizes import Atom, Monomial, Poly, Size, Symbol, at_most, produc
 from plait.cuda.text import Names, bare
 
 
+def _place(term: tuple[Monomial, int]) -> tuple[bool, int]:
+    """What is added comes first, and of that the longest steps."""
+    monomial, c = term
+    return c < 0, -abs(c) if monomial else 0
+
+
 class Indices:
     """Symbols have the type `index_t`, which is 32 bits wide if `reach` allows it, or come from data and
     are `i64`. C++ then widens the terms that hold one of those, and no other.
@@ -67,16 +73,19 @@ class Indices:
         return self._text(size)
 
     def _text(self, size: Size) -> str:
+        wide = {m: c for m, c in terms(size).items() if m and self.is_wide(Poly({m: 1}))}
+        # An offset from data may be far outside. Its address is then never used, but must not overflow.
+        wraps = len(wide) > 1 or any(m[1:] or abs(c) != 1 for m, c in wide.items())
         parts = []
-        for monomial, c in sorted(
-            terms(size).items(), key=lambda term: (term[1] < 0, -abs(term[1]) * bool(term[0]))
-        ):
+        for monomial, c in sorted(terms(size).items(), key=_place):
             atoms = sorted(monomial, key=lambda atom: not self.is_wide(Poly({(atom,): 1})))
             factors = [*map(self._atom, atoms), *[str(abs(c))] * (abs(c) != 1 or not monomial)]
+            if wraps and monomial in wide:
+                factors[0] = f"u64({bare(factors[0])})"
             parts.append(("- " if c < 0 else "+ ") + " * ".join(factors))
         text = " ".join(parts) or "+ 0"
         text = text[2:] if text[0] == "+" else "-" + text[2:]
-        return text if sizes.as_atom(size) or text.isdigit() else f"({text})"
+        return f"i64({text})" if wraps else text if sizes.as_atom(size) or text.isdigit() else f"({text})"
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):

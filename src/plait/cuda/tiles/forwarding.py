@@ -5,27 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from plait.loops.expr import Buffer, Load, subexpressions
+from plait.loops.expr import Buffer
 from plait.loops.ir import (
     Block,
     Copy,
     Dot,
     Statement,
     Window,
-    expressions,
     map_blocks,
     walk,
-    windows,
     written,
 )
+from plait.loops.lifetimes import count_uses
 
 
 def forward_copies(body: Block) -> Block:
-    uses: Counter[Buffer] = Counter()
-    for statement in walk(body):
-        uses.update([window.array.buffer for window in windows(statement)] or written(statement))
-        uses.update(e.buffer for e in subexpressions(*expressions(statement)) if isinstance(e, Load))
-    return _forward(body, uses)
+    return _forward(body, count_uses(body))
 
 
 def _forward(block: Block, uses: Counter[Buffer]) -> Block:
