@@ -38,4 +38,10 @@ def shared_buffers(program):
 
 def whole_numbers(shape, dtype, seed=0):
     """Their products and sums are exact in every order, so that a result can be compared bit for bit."""
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+    values = np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+    memory = np.empty(
+        values.nbytes + 256, np.uint8
+    )  # aligned as on a GPU, so that counts are the same each time
+    aligned = memory[-memory.ctypes.data % 256 :][: values.nbytes].view(dtype).reshape(shape)
+    aligned[...] = values
+    return aligned

@@ -145,6 +145,15 @@ def test_a_kernel_reaches_past_31_bits(sign):
     assert_array_equal(emulated(lambda x: x + 1)(x), x + 1)
 
 
+@pytest.mark.parametrize("count", [7, 4096])
+def test_every_byte_but_zero_is_true(count):
+    mask = np.resize(np.uint8([0, 255, 2, 1]), count).view(bool)
+    total, inverse, numbers = emulated(lambda b: (b.sum(), ~b, b.astype("f4")))(mask)
+    assert total == count - len(mask[::4])
+    assert_array_equal(inverse.view("u1"), np.resize([1, 0, 0, 0], count))
+    assert_array_equal(numbers, np.resize([0, 1, 1, 1], count))
+
+
 # Text
 
 
@@ -226,3 +235,15 @@ def test_too_much_shared_memory_is_refused_with_a_remedy():
     with pytest.raises(plait.ScheduleError, match=r"(?s)196,608 bytes of shared.*166,912.*fewer stages"):
         gemm.on("cuda-sm80").compile(a, a, bm=128, bn=128, bk=64)
     assert gemm.on("cuda-sm90").compile(a, a, bm=128, bn=128, bk=64).kernels[0].shared_bytes == 196_608
+
+
+def test_a_threads_stack_frame_stays_small():
+    """The driver reserves it for every thread that could be resident."""
+    with plait.Fusion() as f:
+        x = f.input((800,), "float32")
+        for _ in range(4):
+            x = x[::-1] + 1
+        f.output(x)
+    s, data = plait.Schedule(f), whole_numbers((800,), "f4")
+    assert 0 < s.compile("cuda-sm80").kernels[0]._code.loaded.binary().local_bytes <= 4096
+    assert_array_equal(s.compile("cuda-emu")(data), data + 4)

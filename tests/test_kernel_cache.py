@@ -64,7 +64,7 @@ def test_a_general_kernel_has_no_division_for_packed_arrays(counts, monkeypatch)
     for shape in [(5, 6, 70), (7, 11, 90), (13, 3, 101)]:
         fused(shaped(*shape))
     assert len(kernels[-1].sizes) == 3
-    assert " % " not in compiler.compiled.format_kernel(kernels[-1])
+    assert " % " not in compiler.generated.format_kernel(kernels[-1])
 
 
 def test_repeated_statements_share_kernels(counts):
@@ -93,7 +93,7 @@ def test_the_disk_cache_serves_specialised_and_general_kernels(counts):
 def test_a_hit_on_disk_skips_scheduling(counts, monkeypatch):
     expected = strict(normalise)(shaped(10, 100))
     compiler.clear_memory()
-    monkeypatch.delattr(compiler.kernels, "auto_schedule")
+    monkeypatch.delattr(compiler.kernels, "choose_schedule")
     assert_array_equal(strict(normalise)(shaped(10, 100)), expected)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
-from plait.loops.lifetimes import share_memory
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, For, If, Nested, Statement, is_block, walk
+from plait.loops.lifetimes import share_memory
 
 _LINE = 64
 _STACK_BUFFER_BYTES = 16 << 10

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from plait.base.dtypes import SHORT_NAMES
-from plait.base.sizes import Size, Symbol, at_most, symbols
-from plait.cuda.ir import DeviceKernel, block_symbol, thread_symbol
+from plait.base.sizes import Size, Symbol, symbols
+from plait.cuda.ir import DeviceKernel, block_symbol, fits_registers, thread_symbol
 from plait.cuda.memory import Memory
 from plait.cuda.module import ENTRY, Fact, Module
-from plait.cuda.target import MOST_REGISTERS, MOST_THREADS
+from plait.cuda.target import MOST_THREADS
 from plait.cuda.text import bare
 from plait.loops.expr import Buffer, Expr, Index, Load, subexpressions
 from plait.loops.ir import (
@@ -58,14 +58,8 @@ def _register_indices(block: Block) -> Iterator[Symbol]:
         ]
         found += [(statement.buffer, statement.index)] if isinstance(statement, Store) else []
         for buffer, at in found:
-            if _fits_registers(buffer) and isinstance(at, Index):
+            if fits_registers(buffer) and isinstance(at, Index):
                 yield from symbols(at.base)
-
-
-def _fits_registers(buffer: Buffer) -> bool:
-    return buffer.memory == "local" and at_most(
-        (buffer.size or 0) * buffer.dtype.itemsize, 4 * MOST_REGISTERS
-    )
 
 
 class _Writer(Memory):
@@ -173,7 +167,7 @@ class _Writer(Memory):
         for buffer in buffers:
             assert isinstance(buffer.size, int)
             self.rename(buffer)
-            start = " = {}" * _fits_registers(buffer)  # slots beyond a tile's edge are computed with, too
+            start = " = {}" * fits_registers(buffer)  # slots beyond a tile's edge are computed with, too
             self.text.say(
                 f"Local<{SHORT_NAMES[buffer.dtype]}, {max(buffer.size, 1)}> {self.name(buffer)}{start};"
             )

@@ -20,7 +20,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from plait.base.sizes import Size, Symbol
+from plait.base.sizes import Size, Symbol, at_most
+from plait.cuda.target import MOST_REGISTERS
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Kernel
 
@@ -71,6 +72,12 @@ class DeviceKernel(Kernel):
     shared_bytes: Size
     workspace_bytes: Size
     cooperative: bool
+
+
+def fits_registers(buffer: Buffer) -> bool:
+    return buffer.memory == "local" and at_most(
+        (buffer.size or 0) * buffer.dtype.itemsize, 4 * MOST_REGISTERS
+    )
 
 
 def thread_symbol(threads: Size) -> Symbol:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from plait.base.sizes import Size, at_most, cdiv
-from plait.cuda.ir import ThreadProgram, block_symbol, thread_symbol
+from plait.cuda.ir import ThreadProgram, block_symbol, fits_registers, thread_symbol
 from plait.cuda.module import COUNTER_BYTES
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, Issue, walk, written
@@ -14,7 +14,7 @@ from plait.loops.substitute import relocate
 from plait.pipeline.rings import Ring
 
 _ALIGNMENT = 128  # bytes: a row of the banks
-_LARGEST_LOCAL = 16 << 10  # bytes. The driver reserves local memory for every thread that could be resident
+_LARGEST_FRAME = 4 << 10  # bytes. The driver reserves local memory for every thread that could be resident
 _PLENTY = 16 << 10  # bytes of shared memory, up to which sharing is not worth the barriers that it costs
 
 
@@ -40,12 +40,18 @@ def _allocations(body: Block, memory: str) -> list[Buffer]:
 
 
 def evict_locals(program: ThreadProgram) -> ThreadProgram:
-    """Moves each local buffer that C++ could not hold to a slice of the workspace."""
+    """Moves the local buffers that a thread's stack frame should not hold to slices of the workspace."""
     body = program.kernel.body
     thread = block_symbol(program.blocks).size * program.threads + thread_symbol(program.threads).size
     places: dict[Buffer, tuple[Buffer, Size]] = {}
+    room = _LARGEST_FRAME
     for buffer in _allocations(body, "local"):
-        if not isinstance(size := buffer.size or 0, int) or size * buffer.dtype.itemsize > _LARGEST_LOCAL:
+        size = buffer.size or 0
+        if fits_registers(buffer):
+            continue
+        if isinstance(size, int) and size * buffer.dtype.itemsize <= room:
+            room -= size * buffer.dtype.itemsize
+        else:
             whole = size * program.threads * program.blocks
             places[buffer] = Buffer(buffer.name, buffer.dtype, "global", whole), thread * size
     if not places:

@@ -106,6 +106,17 @@ template <class To, class From> PLAIT_FUNCTION To cast(From x) {
     }
 }
 
+// To NumPy every byte but 0 is true, while C++ knows only 1.
+PLAIT_FUNCTION bool load(const bool* at) { return load(reinterpret_cast<const u8*>(at)) != 0; }
+
+template <int N> PLAIT_FUNCTION Pack<bool, N> load(const Pack<bool, N>* at) {
+    const auto bytes = load(reinterpret_cast<const Pack<u8, N>*>(at));
+    Pack<bool, N> value;
+#pragma unroll
+    for (int k = 0; k < N; ++k) value.lane[k] = bytes.lane[k] != 0;
+    return value;
+}
+
 // Vectors. Unless they are `Aligned`, they move element by element. Only the first `count` are touched.
 
 template <int N, bool Aligned, class T> PLAIT_FUNCTION Pack<T, N> load_vector(const T* at, int count = N) {
@@ -177,7 +188,7 @@ template <class T> PLAIT_FUNCTION void add_atomically(T* at, T value) {
         }
         typedef typename Either<sizeof(T) == 4, u32, typename Either<sizeof(T) == 2, u16, u8>::type>::type Bits;
         for (Bits old = 0;;) {
-            const Bits sum = bit_cast<Bits>(sum_of(bit_cast<T>(old), value));
+            const Bits sum = bit_cast<Bits>(sum_of(bit_cast<T>(is_same<T, bool> ? Bits(old != 0) : old), value));
             const Bits found = compare_and_swap(reinterpret_cast<Bits*>(at), old, sum);
             if (found == old) return;
             old = found;
