@@ -6,6 +6,7 @@ import runpy
 from functools import partial
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from fusing import strict
@@ -291,3 +292,28 @@ def test_a_pipelined_load_from_far_outside_gives_zeros(far):
     x = whole_numbers((3, 8), "f4")
     assert_array_equal(kernel.on("cuda-emu")(np.array([1, 0]), x), x[1:].sum(0))
     assert not kernel.on("cuda-emu")(np.array([far, 0]), x).any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("features", "causal"), [(64, False), (128, True)])
+def test_plaits_own_attention_has_both_products_on_tensor_cores(dtype, features, causal):
+    q, k, v = (np.random.default_rng(n).standard_normal((n, 64, features)).astype(dtype) for n in (2, 1, 1))
+    with emulator.counting() as counts:
+        result = plait.attention.on("cuda-emu")(q, k, v, causal=causal)
+    expected = plait.attention.on("eager")(*[x.astype("f8") for x in (q, k, v)], causal=causal)
+    eps = float(ml_dtypes.finfo(dtype).eps)
+    assert_allclose(result.astype("f8"), expected, rtol=eps, atol=eps)
+    assert counts.instructions("mma") == 2 * (2 * 64 * 64 * features) // (16 * 8 * 16)
+    large, shared = Spec((2, 16, 4096, features), dtype), Spec((2, 4, 4096, features), dtype)
+    program = plait.attention.on("cuda-sm90").compile(large, shared, shared, causal=causal)
+    assert "cp.async.cg" in program.source("ptx") and "mma.sync" in program.source("ptx")
+    assert [kernel.spill_bytes for kernel in program.kernels] == [0]
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("float16", 40), ("bfloat16", 100)])
+def test_a_weight_too_small_for_half_precision_still_carries_an_infinity(dtype, gap):
+    q, k, v = np.ones((32, 1), dtype), np.zeros((32, 1), dtype), np.ones((32, 16), dtype)
+    k[5], v[5, 0] = -gap, np.inf
+    result = plait.attention.on("cuda-emu")(q, k, v).astype("f4")
+    assert_array_equal(result, plait.attention.on("eager")(q, k, v).astype("f4"))
+    assert np.isposinf(result[:, 0]).all()

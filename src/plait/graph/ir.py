@@ -109,7 +109,7 @@ class Contract:
     """Every matrix product: the sum over the last axis of `a * b`, whose other axes broadcast.
 
     The arguments have one axis more than the node. Half precision accumulates in float32, and bool with `or`.
-    For a GPU, the result of bfloat16 arguments may be float32.
+    For a GPU, the result of half-precision arguments may be float32.
     With a `softmax`, which only the fusions of attention have, `a` is first normalised along that axis.
     """
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait.base.dtypes import BF16, F32, I64, SHORT_NAMES
+from plait.base.dtypes import F32, HALVES, I64, SHORT_NAMES
 from plait.base.sizes import Shape, Size, product
 from plait.graph.ir import (
     Broadcast,
@@ -79,7 +79,7 @@ def _fits(node: Node) -> bool:
         case Contract(softmax), (a, b):
             ranks = len(a.shape) == len(b.shape) == len(shape) + 1
             stretch = all(_stretches(arg.shape[:-1], shape) for arg in (a, b))
-            result = b.dtype == node.dtype or (b.dtype, node.dtype) == (BF16, F32)
+            result = b.dtype == node.dtype or (b.dtype in HALVES and node.dtype == F32)
             dtypes = result and (a.dtype == b.dtype or softmax is not None)
             return ranks and stretch and dtypes and _may_equal(a.shape[-1], b.shape[-1])
         case _, args if any(arg.dtype != node.dtype for arg in args):

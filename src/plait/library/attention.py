@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 import plait.lang as pl
@@ -39,7 +40,10 @@ _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
-    """`dtype` is that of the softmax, and `wide` that of the result's sum: float32 or float64."""
+    """`dtype` is that of the softmax, and `wide` that of the result's sum: float32 or float64.
+
+    `weights` is the dtype to which a GPU may round the weights for the second product.
+    """
 
     batch: Shape
     queries: Size
@@ -48,7 +52,7 @@ class AttentionShape:
     columns: Size
     dtype: DType
     wide: DType
-    values: DType
+    weights: DType
 
 
 class Blocks(NamedTuple):
@@ -64,6 +68,7 @@ class Hooks(Protocol):
     """A factor's tile is zero beyond the end of the axis that is summed."""
 
     shifted: bool  # whether the softmax subtracts the maximum
+    vanishing: bool  # whether NumPy's weights would underflow in the shape's `weights` too
     masking: Masking | None  # None without a mask, or if `score` is not monotonic
 
     def load_q(self, batch: Index, feature: Any, query: Any, tile: Tile, /) -> pl.Vector: ...
@@ -138,7 +143,7 @@ class _Program:
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
         self.q = self.load_q(0) if blocks.stages else +self.load_q(0)
         # Tensor cores take half-precision weights, whose range only shifted ones are sure to fit.
-        self.narrow = bool(blocks.stages) and shape.values in HALVES and hooks.shifted
+        self.narrow = bool(blocks.stages) and shape.weights in HALVES and hooks.shifted
         self.gain = _NARROW_GAIN if self.narrow else 1
         self.skips = hooks.masking is not None and not blocks.turns
         if self.skips and hooks.masking == "added":
@@ -207,7 +212,10 @@ class _Program:
         decay = np.exp(top - higher)
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
         values = self.load_v(key) if values is None else values
-        weights = weights.astype(shape.values if self.narrow else shape.wide)
+        if self.narrow and not self.hooks.vanishing:  # times an infinite value, 0 would give NaN
+            least = float(ml_dtypes.finfo(shape.weights).smallest_subnormal)
+            weights = np.where((weights < least) & (weights != 0), least, weights)
+        weights = weights.astype(shape.weights if self.narrow else shape.wide)
         # These products would round `acc` after every few keys.
         if not self.narrow if blocks.stages else blocks.queries <= _FEW_QUERIES:
             return higher, total, acc + pl.dot(weights.T, values).T

@@ -84,7 +84,7 @@ class _Kernel:
         sizes = [
             f"{name}={size}"
             for name, size in asdict(self.shape).items()
-            if name not in ("dtype", "wide", "values")
+            if name not in ("dtype", "wide", "weights")
         ]
         tiles = [f"{name}={size}" for name, size in blocks._asdict().items() if name != "stages" or size > 1]
         return f"{self.name} with {', '.join(sizes)}; in tiles of {', '.join(tiles)}"
@@ -214,7 +214,15 @@ class Attention(_Kernel):
         if masks and self.is_monotonic():
             self.masking = "chosen" if any(mask.dtype == BOOL for mask in masks) else "added"
         *batch, m, n = product.shape
-        dtypes = _wide(scores.dtype), _wide(product.dtype), v.dtype
+        # Values that are only widened are loaded as they are. If the result is narrowed again, the weights
+        # may have that precision too.
+        widened = isinstance(v.op, Cast) and v.dtype == F32 and v.args[0].dtype in HALVES
+        self.values = v.args[0] if widened else v
+        narrowed = all(output.node.dtype == self.values.dtype for output in fusion.outputs)
+        self.flipped |= {self.values} if v in self.flipped else set()
+        weights = self.values.dtype if narrowed else v.dtype
+        dtypes = _wide(scores.dtype), _wide(product.dtype), weights
+        self.vanishing = not widened
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
 
     def is_monotonic(self) -> bool:
@@ -237,12 +245,14 @@ class Attention(_Kernel):
 
     def blocking(self, target: Machine) -> attention.Blocks:
         if isinstance(target, Gpu):
-            factors = (*self.logits.args, self.product.args[1])
-            plain = all(isinstance(factor.op, Input) for factor in factors)
+            keys = self.logits.args[1]
+            plain = isinstance(keys.op, Input) and isinstance(self.values.op, Input)
             sides = [node for node in _cone(*self.sides) if isinstance(node.op, Input)]
-            return gpu.attention_blocks(self.shape, factors[0].dtype, [x.dtype for x in sides], plain, target)
+            return gpu.attention_blocks(self.shape, keys.dtype, [x.dtype for x in sides], plain, target)
         return attention.blocking(self.shape, target, self.masking is not None)
 
     def trace(self, blocks: Any) -> TileKernel:
         shape = self.shape
+        if blocks.stages:
+            self.load_v = self.factor(self.values, 0)
         return self.traced(lambda: attention.attention(shape, blocks, self), attention.grid(shape, blocks))

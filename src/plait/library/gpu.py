@@ -53,7 +53,10 @@ def gemm_blocks(shape: gemm.GemmShape, gpu: Gpu, *, square: bool) -> gemm.Blocks
 def attention_blocks(
     shape: attention.AttentionShape, factors: DType, sides: Sequence[DType], plain: bool, gpu: Gpu
 ) -> attention.Blocks:
-    """A warp has 16 queries. `sides` are the dtypes of the arrays that scale and mask the scores."""
+    """A warp has 16 queries. `sides` are the dtypes of the arrays that scale and mask the scores.
+
+    Keys and values are `plain` if they are loaded and not computed.
+    """
     widest = 64 if shape.wide.itemsize > 4 or factors.itemsize > 4 else 128
     features, columns = (
         _covering(size, widest) if isinstance(size, int) else 64 for size in (shape.features, shape.columns)
@@ -61,11 +64,11 @@ def attention_blocks(
     turns = not isinstance(shape.features, int) or shape.features > features
     queries, keys = _covering(shape.queries, 64), _covering(shape.keys, 64)
     if shape.dtype.itemsize > 4 or (
-        columns > 64 and (sides or shape.values not in HALVES)
+        columns > 64 and (sides or shape.weights not in HALVES)
     ):  # for the registers
         keys = min(keys, 32)
     stages = 2 if plain and not turns else 1
-    ours, theirs = (dtype.itemsize if plain else max(dtype.itemsize, 4) for dtype in (factors, shape.values))
+    ours, theirs = factors.itemsize, shape.weights.itemsize
 
     def shared_bytes() -> int:
         tick = keys * (features * ours + columns * theirs)
