@@ -261,3 +261,19 @@ def test_a_workload_is_one_kernel_in_registers_with_wide_loads(workload, target)
     if workload.name.startswith("batch_norm"):
         assert kernel.shared_bytes > 100_000  # it is persistent
         assert ".f64" not in ptx
+
+
+@pytest.mark.parametrize("cuts", [True, False])
+def test_a_sum_across_and_along_the_rows_of_a_variance(cuts, monkeypatch):
+    """Without the cut, the factors of the best layouts would be too many for one nest."""
+    if not cuts:
+        monkeypatch.setattr("plait.auto.segment._gpu_objection", lambda *_: None)
+
+    def function(y):
+        return y.var((1, 2)), y.sum((0, 2))
+
+    fused = plait.fuse(function, strict=True)
+    assert len(fused.on("cuda-sm90").compile(plait.Spec((600, 1024, 16), "f4")).kernels) == 1 + cuts
+    y = np.random.default_rng(0).standard_normal((70, 64, 16), np.float32)
+    for found, wanted in zip(fused.on("cuda-emu")(y), function(y.astype("f8")), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-4)

@@ -169,6 +169,8 @@ def _gpu_objection(grown: Group, gpu: Gpu) -> str | None:
     folded = [node for node in reductions if any(factor.reduced for factor in grown.factors(node))]
     if sum(elements(node.shape) * max(node.dtype.itemsize, 4) for node in folded) > _FOLDED_BYTES:
         return "its results are too many for one block to carry from row to row"
+    if any(run.reduced for node in folded for run in grown.private[node]):
+        return "it reduces both across the rows and along them, which needs threads in another order"
     # One block would have all these results to compute, and could spread only short ones over its threads.
     for runs in (grown.private[node] for node in reductions if node not in folded):
         kept = volume(run for run in runs if not run.reduced)

@@ -19,7 +19,7 @@ import numpy as np
 
 import plait.lang as pl
 from plait.auto.anchors import guess
-from plait.base.dtypes import F32, F64, HALVES, DType
+from plait.base.dtypes import F16, F32, F64, HALVES, DType
 from plait.base.sizes import Shape, Size, cdiv, exact_quotient, product
 from plait.cpu.target import Target
 from plait.graph.ir import Map, Node
@@ -35,6 +35,7 @@ _KEYS, _FEW_KEYS = 64, 16
 _FEW_QUERIES = 4  # these would leave most lanes idle, so their products run along features and columns
 _MANY_QUERIES = 256  # so many keys usually come with them that reading those less often pays
 _NARROW_GAIN = 2.0**-10  # brings the greatest weight, 2**24, into the range of float16
+_LIFT = 2.0**14  # does the same for normalised weights, which float16's range would otherwise cut short
 _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 
 
@@ -42,7 +43,7 @@ _UNDERFLOW = {F32: -110.0, F64: -750.0}  # below these, exp gives 0
 class AttentionShape:
     """`dtype` is that of the softmax, and `wide` that of the result's sum: float32 or float64.
 
-    `weights` is the dtype to which a GPU may round the weights for the second product.
+    `weights` is the dtype in which a GPU may do the second product.
     """
 
     batch: Shape
@@ -68,7 +69,7 @@ class Hooks(Protocol):
     """A factor's tile is zero beyond the end of the axis that is summed."""
 
     shifted: bool  # whether the softmax subtracts the maximum
-    vanishing: bool  # whether NumPy's weights would underflow in the shape's `weights` too
+    widened: bool  # whether NumPy multiplies half-precision values by float32 weights
     masking: Masking | None  # None without a mask, or if `score` is not monotonic
 
     def load_q(self, batch: Index, feature: Any, query: Any, tile: Tile, /) -> pl.Vector: ...
@@ -118,10 +119,12 @@ def attention(shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
 
     def sweep(left: Any, normalised: Any, top: Any, gain: Any, _: Any) -> tuple[Any, ...]:
         top, total, acc = program.sweep(top, gain)
-        result = np.where(normalised, acc, acc / total.astype(shape.wide))
+        result = np.where(
+            normalised, acc if program.lift == 1 else acc / program.lift, acc / total.astype(shape.wide)
+        )
         spoilt = (left == 2) & (~np.isfinite(result)).any(0, keepdims=True) & (total > 0) & program.inside()
         # The other queries only repeat themselves, so that no first result need be kept meanwhile.
-        top, gain = np.where(spoilt, top, least), np.where(spoilt, usual / total, usual)
+        top, gain = np.where(spoilt, top, least), np.where(spoilt, usual * program.lift / total, usual)
         return np.where(spoilt.any(), 1, 0), spoilt, top, gain, result
 
     result = pl.constant((blocks.columns, blocks.queries), shape.wide, 0)
@@ -135,6 +138,18 @@ def _weights(x: pl.Vector) -> pl.Vector:
     return replay(Node(Map("weight"), (node_of(x),), x.shape, x.dtype), x)
 
 
+def _two_halves(weights: Any, dtype: DType) -> tuple[Any, Any]:
+    """Two half-precision tiles whose sum has nearly twice their digits.
+
+    Both are positive wherever the weight is, since an infinite value would otherwise give NaN.
+    """
+    limits = ml_dtypes.finfo(dtype)
+    least = np.where(weights > 0, np.float32(limits.smallest_subnormal), np.float32(0))
+    high = (weights * (1 - float(limits.eps)) + least).astype(dtype)
+    rest = weights - high.astype(F32)
+    return high, np.where(rest < least, least, rest).astype(dtype)
+
+
 class _Program:
     def __init__(self, shape: AttentionShape, blocks: Blocks, hooks: Hooks) -> None:
         self.shape, self.blocks, self.hooks = shape, blocks, hooks
@@ -145,6 +160,7 @@ class _Program:
         # Tensor cores take half-precision weights, whose range only shifted ones are sure to fit.
         self.narrow = bool(blocks.stages) and shape.weights in HALVES and hooks.shifted
         self.gain = _NARROW_GAIN if self.narrow else 1
+        self.lift = _LIFT if self.narrow and hooks.widened and shape.weights == F16 else 1
         self.skips = hooks.masking is not None and not blocks.turns
         if self.skips and hooks.masking == "added":
             self.reach = abs(self.q).max().astype(F64) * (1.01 * blocks.features)
@@ -212,9 +228,9 @@ class _Program:
         decay = np.exp(top - higher)
         total, acc = total * decay + weights.sum(0, keepdims=True), acc * decay.astype(shape.wide)
         values = self.load_v(key) if values is None else values
-        if self.narrow and not self.hooks.vanishing:  # times an infinite value, 0 would give NaN
-            least = float(ml_dtypes.finfo(shape.weights).smallest_subnormal)
-            weights = np.where((weights < least) & (weights != 0), least, weights)
+        if self.narrow and self.hooks.widened:
+            high, low = _two_halves(weights, shape.weights)
+            return higher, total, self.dot(values.T, high, self.dot(values.T, low, acc))
         weights = weights.astype(shape.weights if self.narrow else shape.wide)
         # These products would round `acc` after every few keys.
         if not self.narrow if blocks.stages else blocks.queries <= _FEW_QUERIES:

@@ -214,15 +214,15 @@ class Attention(_Kernel):
         if masks and self.is_monotonic():
             self.masking = "chosen" if any(mask.dtype == BOOL for mask in masks) else "added"
         *batch, m, n = product.shape
-        # Values that are only widened are loaded as they are. If the result is narrowed again, the weights
-        # may have that precision too.
+        # Values that are only widened are loaded as they are. If the result is narrowed again, two numbers
+        # of that precision are enough for a weight.
         widened = isinstance(v.op, Cast) and v.dtype == F32 and v.args[0].dtype in HALVES
         self.values = v.args[0] if widened else v
         narrowed = all(output.node.dtype == self.values.dtype for output in fusion.outputs)
         self.flipped |= {self.values} if v in self.flipped else set()
         weights = self.values.dtype if narrowed else v.dtype
         dtypes = _wide(scores.dtype), _wide(product.dtype), weights
-        self.vanishing = not widened
+        self.widened = widened
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
 
     def is_monotonic(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from plait.auto.gpu.choose import layouts
+from plait.auto.gpu.choose import BLOCK, layouts
 from plait.auto.gpu.layout import Layout, is_regular
 from plait.auto.gpu.loads import Load, read_again, whole_loads
 from plait.auto.gpu.nests import Nest
@@ -35,7 +35,11 @@ def gpu_schedule(fusion: Graph, gpu: Gpu) -> Scheduler:
     for layout, cached in ((plain, True), (plain, False), (resident, False)):
         with suppress(ScheduleError):
             return _schedule(fusion, group, layout, cached=cached)
-    return _nests(fusion, group, resident, [])[0]
+    with suppress(ScheduleError):
+        return _nests(fusion, group, resident, [])[0]
+    # Its factors multiply to more than a nest may have. These cannot.
+    least = Layout(plain.form, 1, BLOCK, blocks=min(resident.blocks, gpu.processors))
+    return _nests(fusion, group, least, [])[0]
 
 
 def _fits(s: Scheduler, layout: Layout, gpu: Gpu) -> bool:
