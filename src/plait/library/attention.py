@@ -143,7 +143,7 @@ def _two_halves(weights: Any, dtype: DType) -> tuple[Any, Any]:
 
     Both are positive wherever the weight is, since an infinite value would otherwise give NaN.
     """
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     least = np.where(weights > 0, np.float32(limits.smallest_subnormal), np.float32(0))
     high = (weights * (1 - float(limits.eps)) + least).astype(dtype)
     rest = weights - high.astype(F32)
