@@ -10,7 +10,8 @@ from plait.base.sizes import Symbol, cdiv
 from plait.cpu import jit
 from plait.cpu.codegen import EXPORTS, emit
 from plait.cpu.target import host_target
-from plait.cuda.backend import generate
+from plait.cuda.backend import prepare
+from plait.cuda.codegen import emit as emit_cuda
 from plait.cuda.ir import ThreadProgram, block_symbol, thread_symbol
 from plait.loops.expr import Buffer, holds, index, load
 from plait.loops.ir import For, Kernel, Store
@@ -96,7 +97,9 @@ def _on_a_gpu(kernel, lanes):
     body = substitute(
         loop.body, {loop.var: block_symbol(blocks).size * _THREADS + thread_symbol(_THREADS).size}
     )
-    code = DeviceCode(generate(ThreadProgram(replace(kernel, body=body), _THREADS, blocks, True), gpu), gpu)
+    code = DeviceCode(
+        emit_cuda(prepare(ThreadProgram(replace(kernel, body=body), _THREADS, blocks, True), gpu)), gpu
+    )
     results = tuple(Allocation((n.size,), b.dtype, (0,)) for b in kernel.buffers if b.memory == "output")
     slots = tuple(range(len(kernel.buffers)))
     plan = Plan(len(slots) - len(results), results, (Launch(code, slots, (n.size,)),), slots[-len(results) :])

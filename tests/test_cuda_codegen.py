@@ -17,7 +17,8 @@ import plait
 import plait.lang as pl
 from plait import Spec, compiler, emulator
 from plait.base.dtypes import SHORT_NAMES
-from plait.cuda.backend import generate
+from plait.cuda.backend import prepare
+from plait.cuda.codegen import emit
 from plait.cuda.ir import ThreadProgram
 from plait.cuda.module import NARROW_INDICES, Module
 from plait.cuda.target import SM80
@@ -222,7 +223,7 @@ def test_nvrtc_takes_every_operation_and_cast_and_contracts_nothing(dtype):
         return results
 
     program = ThreadProgram(elementwise_kernel(everything, [dtype] * 2, 1), 1, 1, writes_once=True)
-    ptx = nvrtc.build(generate(program, SM80).source, 80).ptx
+    ptx = nvrtc.build(emit(prepare(program, SM80)).source, 80).ptx
     # Only an operation with no rounding mode may be fused by ptxas.
     assert "st.global" in ptx and not re.search(r"\b(mul|add|sub)\.f(32|64)", ptx)
 

@@ -1,4 +1,4 @@
-"""From a thread program to a module: every step, in order, with the reason for its place."""
+"""From a thread program to a device kernel: every step, in order, with the reason for its place."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from plait.base.errors import ScheduleError
 from plait.base.sizes import bounds
 from plait.cuda.banks import choose_swizzles
 from plait.cuda.barriers import insert_barriers
-from plait.cuda.codegen import emit
 from plait.cuda.ir import DeviceKernel, ThreadProgram, block_symbol, thread_symbol
-from plait.cuda.module import COUNTER_BYTES, Module, check_resources
+from plait.cuda.module import COUNTER_BYTES, check_resources
 from plait.cuda.placement import evict_locals, place
 from plait.cuda.queues import map_queues
 from plait.cuda.target import Gpu
@@ -36,10 +35,6 @@ from plait.loops.passes.vectorize import vectorize
 from plait.loops.verify import verify_kernel
 
 
-def generate(program: ThreadProgram, gpu: Gpu) -> Module:
-    return emit(prepare(program, gpu))
-
-
 def prepare(program: ThreadProgram, gpu: Gpu) -> DeviceKernel:
     """Raises `ScheduleError` if the GPU has not the resources, whatever the run-time sizes are."""
     program = evict_locals(program)
@@ -61,7 +56,7 @@ def prepare(program: ThreadProgram, gpu: Gpu) -> DeviceKernel:
         body,
         threads=threads,
         blocks=blocks,
-        blocks_per_processor=max(resident, program.blocks_per_processor),
+        blocks_per_processor=resident,
         offsets=placement.offsets,
         swizzles=choose_swizzles(body, thread_symbol(threads)),
         shared_bytes=placement.shared_bytes,

@@ -54,7 +54,6 @@ class ThreadProgram:
     blocks: Size
     writes_once: bool
     scopes: Mapping[Buffer, Scope] = field(default_factory=dict)
-    blocks_per_processor: int = 1  # that must fit in its registers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,7 +65,7 @@ class DeviceKernel(Kernel):
 
     threads: Size
     blocks: Size
-    blocks_per_processor: int
+    blocks_per_processor: int  # that must fit in its registers
     offsets: Mapping[Buffer, Size]
     swizzles: Mapping[Buffer, Swizzle]
     shared_bytes: Size

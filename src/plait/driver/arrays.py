@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from plait.base.dtypes import DType
+from plait.base.shaped import Shaped
 from plait.cuda.target import WIDEST_ACCESS
 from plait.driver import copies
 from plait.driver.api import cu
@@ -44,7 +45,7 @@ PLAIT = Library()
 
 
 @final
-class DeviceArray:
+class DeviceArray(Shaped):
     """As much of an ndarray as the runtime needs. Its elements are aligned, and its strides count bytes.
 
     It has no `flags`, so it fails every guard that was written for a host array.
@@ -65,22 +66,6 @@ class DeviceArray:
         self.address, self.shape, self.dtype, self.strides = address, shape, dtype, strides
         self.memory, self.library, self._writeable = memory, library, writeable
         self.device: Device = memory.queue.device
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
 
     @property
     def writeable(self) -> bool:

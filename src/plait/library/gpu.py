@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait.auto.anchors import guess
+from plait.auto.tiling import covering
 from plait.base.dtypes import HALVES, DType
 from plait.base.sizes import Size, product
 from plait.cuda.target import RESERVED_SHARED, Gpu
@@ -16,8 +17,8 @@ _MOST_STAGES, _ENOUGH_STAGES = 4, 3
 _PARTIALS = 8 << 10  # bytes of shared memory that are left for reductions across warps
 
 
-def _covering(size: Size, most: int) -> int:
-    return min(max(1 << (guess(size) - 1).bit_length(), _LEAST_SIDE), most)
+def _side(size: Size, most: int) -> int:
+    return min(max(covering(guess(size)), _LEAST_SIDE), most)
 
 
 def _half_a_processor(gpu: Gpu) -> int:
@@ -30,7 +31,7 @@ def gemm_blocks(shape: gemm.GemmShape, gpu: Gpu, *, square: bool) -> gemm.Blocks
     itemsize, batch = shape.dtype.itemsize, guess(product(shape.batch))
     # A computed factor passes through registers, beside the result.
     side = 64 if itemsize > 4 or not shape.plain else 128
-    rows, columns = _covering(shape.m, side), _covering(shape.n, side)
+    rows, columns = _side(shape.m, side), _side(shape.n, side)
     m, n = guess(shape.m), guess(shape.n)
     while batch * -(-m // rows) * -(-n // columns) < gpu.processors * 3 // 4 and max(rows, columns) > 32:
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
@@ -38,7 +39,7 @@ def gemm_blocks(shape: gemm.GemmShape, gpu: Gpu, *, square: bool) -> gemm.Blocks
         rows = columns = min(rows, columns, 64)
     # Small blocks need longer steps to keep as many bytes in flight.
     deepest = _LINE // itemsize if shape.dtype in HALVES else 16
-    depth = _covering(shape.k, deepest * (1 if not shape.plain else max(128 // (rows + columns), 1) ** 2))
+    depth = _side(shape.k, deepest * (1 if not shape.plain else max(128 // (rows + columns), 1) ** 2))
     depth = min(depth, 128)
 
     def versions() -> int:
@@ -59,10 +60,10 @@ def attention_blocks(
     """
     widest = 64 if shape.wide.itemsize > 4 or factors.itemsize > 4 else 128
     features, columns = (
-        _covering(size, widest) if isinstance(size, int) else 64 for size in (shape.features, shape.columns)
+        _side(size, widest) if isinstance(size, int) else 64 for size in (shape.features, shape.columns)
     )
     turns = not isinstance(shape.features, int) or shape.features > features
-    queries, keys = _covering(shape.queries, 64), _covering(shape.keys, 64)
+    queries, keys = _side(shape.queries, 64), _side(shape.keys, 64)
     if shape.dtype.itemsize > 4 or (
         columns > 64 and (sides or shape.weights not in HALVES)
     ):  # for the registers

@@ -6,7 +6,6 @@ as for any other fused function. `plait.operations` makes those, above the compi
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import numpy as np
 
 from plait.base.dtypes import DType
+from plait.base.shaped import Shaped
 
 if TYPE_CHECKING:
     from plait.streams.promise import TensorAsync
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     def _pair(*args: Any) -> Any: ...
 
 
-class Operators:
+class Operators(Shaped):
     __slots__ = ("__weakref__",)
 
     if TYPE_CHECKING:  # `_install` makes these
@@ -68,22 +68,6 @@ class Operators:
         astype = clip = conj = conjugate = copy = dot = round = _operation
         flatten = ravel = reshape = squeeze = swapaxes = transpose = _operation
         argsort = cumprod = cumsum = diagonal = repeat = take = trace = _operation
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
 
     def __len__(self) -> int:
         if not self.shape:
