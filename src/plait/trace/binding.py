@@ -39,6 +39,7 @@ class Check:
     failed: Node
     problem: str
     line: Line | None
+    kind: type[Exception] = ShapeError
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,14 +15,7 @@ from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
 from plait.graph.rewrites import multiply_and_sum, simplify, substitute_sizes
-from plait.trace import (  # noqa: F401 (they register rules)
-    elementwise,
-    functions,
-    joins,
-    products,
-    reductions,
-    views,
-)
+from plait.trace import elementwise, rules  # noqa: F401
 from plait.trace.array import Memory, Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
