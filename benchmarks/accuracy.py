@@ -44,12 +44,31 @@ TRUTH = {
     "arcsinh": mp.asinh,
     "arccosh": mp.acosh,
     "arctanh": mp.atanh,
+    "logaddexp": lambda x, y: max(x, y) + mp.log1p(_bounded_exp(-abs(x - y))),
+    "logaddexp2": lambda x, y: max(x, y) + mp.log1p(_bounded_exp(-abs(x - y) * mp.ln2)) / mp.ln2,
     "erf": mp.erf,
+    "erfc": lambda x: mp.erfc(min(max(x, -40), 40)),
+    "ndtr": lambda x: mp.ncdf(min(max(x, -50), 50)),
+    "expit": lambda x: 1 / (1 + _bounded_exp(-x)),
+    "log_expit": lambda x: min(x, 0) - mp.log1p(_bounded_exp(-abs(x))),
+    "logit": lambda p: mp.log(p / (1 - p)),
+    "exp10": lambda x: _bounded_exp(x * mp.ln10),
+    "xlogy": lambda x, y: x * mp.log(y),
+    "xlog1py": lambda x, y: x * mp.log1p(y),
+    "entr": lambda x: -x * mp.log(x),
+    "rel_entr": lambda x, y: x * mp.log(x / y),
+    "sindg": lambda x: mp.sinpi(x / 180),
+    "cosdg": lambda x: mp.cospi(x / 180),
 }
 
 
+def _bounded_exp(x):
+    """mpmath would work out every digit of a huge exponent."""
+    return mp.exp(min(max(x, -2000), 2000))
+
+
 def ufunc(name):
-    return scipy.special.erf if name == "erf" else getattr(np, name)
+    return getattr(np, name, None) or getattr(scipy.special, name)
 
 
 def any_floats(dtype, count, rng):
@@ -121,6 +140,10 @@ def random_inputs(name, dtype, count, rng):
         second = rng.uniform(lowest - 2, info.maxexp + 2, count) / np.log2(np.abs(first))
         second = np.where(rng.random(count) < 0.2, rng.uniform(-8, 8, count), second)
         second = np.where(first < 0, np.rint(second), second)
+    elif name in ("xlogy", "xlog1py"):
+        first, second = rng.permutation(first), first
+    elif name.startswith("logaddexp"):  # gaps of every size that counts
+        second = first + signs(count, rng) * 2 ** rng.uniform(-8, 10, count)
     else:  # operands of like size
         second = first * signs(count, rng) * 2 ** rng.normal(0, 3, count)
     return [first, np.where(rng.random(count) < 0.1, any_floats(dtype, count, rng), second).astype(dtype)]
@@ -135,14 +158,80 @@ def _long_erf(x):
     return total * x * np.exp(-x * x) / np.sqrt(np.arctan(np.longdouble(1)))
 
 
+def _long_erfc(x):
+    """Laplace's continued fraction, where 1 - erf(x) would cancel. The square is split, to keep it exact."""
+    a = np.minimum(np.abs(x), 50)
+    fraction = a
+    for k in range(300, 0, -1):
+        fraction = a + k / 2 / fraction
+    head = np.rint(a * 1024) / 1024
+    gaussian = np.exp(-head * head) * np.exp((head - a) * (head + a))
+    return _by_sign(x, np.where(a < 1, 1 - _long_erf(a), gaussian / fraction / np.sqrt(_long_pi())))
+
+
+def _by_sign(x, tail):
+    return np.where(x < 0, 2 - tail, tail)
+
+
+def _long_pi():
+    return 4 * np.arctan(np.longdouble(1))
+
+
+def _long_ndtr(x):
+    """The quotient by sqrt(2) rounds, so the Gaussian factor is worked out again from x."""
+    a = np.minimum(np.abs(x), 60)
+    z = a / np.sqrt(np.longdouble(2))
+    (p, q), (r, s) = (((head := np.rint(v * 1024) / 1024) ** 2, (v - head) * (v + head)) for v in (z, a))
+    return _by_sign(-x, _long_erfc(z) * np.exp((p - r / 2) + (q - s / 2))) / 2
+
+
+def _long_sine(x, quarter_turns):
+    turns = np.rint(x / 90)
+    angle, quadrant = (x - 90 * turns) * (_long_pi() / 180), (turns + quarter_turns) % 4
+    value = np.where(quadrant % 2 == 1, np.cos(angle), np.sin(angle)) * np.where(quadrant >= 2, -1, 1)
+    return np.where(np.abs(x) > 1e14, 0, value)  # as SciPy has it
+
+
+def _long_rel_entr(x, y):
+    usual = x * np.where(np.abs(x - y) < y / 2, np.log1p((x - y) / y), np.log(x / y))
+    return np.where((x > 0) & (y > 0), usual, scipy.special.rel_entr(x.astype("f8"), y.astype("f8")))
+
+
+# What SciPy lacks in long double.
+LONG = {
+    "erf": _long_erf,
+    "erfc": _long_erfc,
+    "ndtr": _long_ndtr,
+    "exp10": lambda x: 10**x,
+    "xlogy": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log(y)),
+    "xlog1py": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log1p(y)),
+    "entr": lambda x: np.where(x == 0, 0, np.where(x < 0, -np.inf, -x * np.log(x))),
+    "rel_entr": _long_rel_entr,
+    "sindg": lambda x: _long_sine(x, 0),
+    "cosdg": lambda x: _long_sine(x, 1),
+}
+
+
+def _measured_against(name, arguments, truth):
+    """The number whose ULP is the unit. A sum of exponentials adds a term to its larger operand, which may
+    cancel it, so there the term counts if it is larger than the result."""
+    if not name.startswith("logaddexp"):
+        return abs(truth)
+    return (
+        np.fmax(abs(truth), truth - np.maximum(*arguments))
+        if np.ndim(truth)
+        else max(abs(truth), truth - max(arguments))
+    )
+
+
 @np.errstate(all="ignore")
 def screened_errors(name, inputs, results):
     """Errors against a wider type. A NaN or an infinity that should not be there is an infinite error."""
     info = np.finfo(results.dtype)
     wider = np.float64 if results.dtype == np.float32 else np.longdouble
-    reference = _long_erf if name == "erf" and wider is np.longdouble else ufunc(name)
+    reference = LONG[name] if name in LONG and wider is np.longdouble else ufunc(name)
     truth = reference(*[x.astype(wider) for x in inputs])
-    exponent = np.frexp(np.maximum(np.abs(truth), info.smallest_normal))[1]
+    exponent = np.frexp(np.maximum(_measured_against(name, inputs, truth), info.smallest_normal))[1]
     errors = np.ldexp(np.abs(results - truth), info.nmant + 1 - exponent)
     agreed = (np.isinf(results) & (results == truth.astype(results.dtype))) | (
         np.isnan(results) & np.isnan(truth)
@@ -155,7 +244,9 @@ def true_error(name, arguments, result):
     info = np.finfo(result.dtype)
     with mp.workprec(160):
         truth = TRUTH[name](*[mpf(float(x)) for x in arguments])
-        exponent = mp.frexp(max(abs(truth), mpf(float(info.smallest_normal))))[1]
+        exponent = mp.frexp(max(_measured_against(name, arguments, truth), mpf(float(info.smallest_normal))))[
+            1
+        ]
         return float(mp.ldexp(abs(float(result) - truth), info.nmant + 1 - exponent))
 
 

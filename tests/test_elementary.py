@@ -99,6 +99,8 @@ def test_special_values(name, dtype):
     special = (
         ~np.isfinite(expected) | (expected == 0) | np.any([np.isinf(x) | (x == 0) for x in inputs], axis=0)
     )
+    if name.startswith("logaddexp"):  # a zero is an operand like any other
+        special = ~np.isfinite(inputs).all(axis=0)
     assert_same(results[special], expected[special])
     error, arguments = accuracy.worst_error(name, inputs, results)
     assert error <= 2, arguments
@@ -126,6 +128,9 @@ def test_a_lane_depends_on_neither_its_neighbours_nor_the_width(name, dtype, mon
         ("cos", -1, 1),
         ("tanh", -1, 1),
         ("erf", -1, 1),
+        ("erfc", 0, 2),
+        ("ndtr", 0, 1),
+        ("expit", 0, 1),
         ("exp", 0, np.inf),
         ("expm1", -1, np.inf),
         ("cosh", 1, np.inf),
@@ -213,6 +218,15 @@ def test_pythagorean_triples_are_exact_at_any_scale(dtype):
         ("tanh", [20], 1),
         ("erf", [6], 1),
         ("expm1", [-40], -1),
+        ("erfc", [0], 1),
+        ("ndtr", [0], 0.5),
+        ("expit", [0], 0.5),
+        ("logit", [0.5], 0),
+        ("logaddexp", [0, 0], np.log(2)),
+        ("logaddexp2", [[-1, 0, 7], [-1, 0, 7]], [0, 1, 8]),
+        ("exp10", [range(11)], 10.0 ** np.arange(11)),
+        ("sindg", [[90, 180, 270, 360, -180]], [1, -0.0, -1, 0, 0]),
+        ("cosdg", [[90, 180, 270, 360, -90]], [-0.0, -1, 0, 1, -0.0]),
     ],
 )
 def test_familiar_values_are_correctly_rounded(name, arguments, expected, dtype):

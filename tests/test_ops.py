@@ -2,6 +2,7 @@
 
 import itertools
 import platform
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,29 +13,18 @@ from targets import COMPILED
 
 from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, I64, SHORT_NAMES, U32, U64
 from plait.cpu.target import host_target
-from plait.graph.ops import OPS, scalar_form
+from plait.graph.ops import OPS, row_of, scalar_form
 from plait.loops.expr import const
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 ROUNDED = {
-    *(
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "power",
-        "float_power",
-        "cbrt",
-        "hypot",
-        "erf",
-    ),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "logaddexp2"),
+    *("power", "float_power", "cbrt", "hypot"),
     *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
     *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
 }
+SPECIAL = {name: getattr(scipy.special, name) for name, op in OPS.items() if op.special and not op.ufunc}
 # Which of two zeros these give depends on the element's position, or on the architecture.
 EITHER_ZERO = {"fmax", "fmin"} | ({"maximum", "minimum"} if platform.machine() != "x86_64" else set())
 INTEGERS = [dtype for dtype in SHORT_NAMES if dtype.kind in "iu"]
@@ -144,7 +134,23 @@ def test_signed_compares_with_unsigned(dtypes, lanes):
 def test_every_row_is_named_after_its_ufunc_and_has_a_loop_that_is_tested():
     assert all(op.ufunc is None or op.ufunc is getattr(np, name) for name, op in OPS.items())
     tested = {name for dtype in SHORT_NAMES for arity in (1, 2) for name, _ in loops((dtype,) * arity)}
-    assert OPS.keys() - tested == {"where", "clip", "erf", "weight"}
+    assert OPS.keys() - tested == {"where", "clip", "weight", "ldexp", *SPECIAL}
+
+
+def test_a_row_is_found_by_identity():
+    assert row_of(scipy.special.erfc) is OPS["erfc"]
+    assert row_of(scipy.special.expm1) is row_of(np.expm1) is OPS["expm1"]
+    assert row_of(scipy.special.erfcx) is None
+    assert row_of(SimpleNamespace(__name__="expm1")) is None
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
+@pytest.mark.parametrize("whole", [np.dtype("i4"), I64], ids=str)
+def test_ldexp_rounds_once(dtype, whole, lanes):
+    x, n = operands(dtype, whole)
+    x, n = np.tile(x, 2), np.concatenate([n, n % 4400 - 2200 >> 8 - dtype.itemsize])
+    ((_, actual),) = run_rows([("ldexp", dtype)], (x, n), lanes)
+    assert_same_bits(actual, np.ldexp(x, n), "ldexp", [x, n])
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
@@ -152,9 +158,11 @@ def test_every_row_is_named_after_its_ufunc_and_has_a_loop_that_is_tested():
 def test_rounded_rows_call_the_right_function(dtype, arity):
     """Their accuracy over the whole range is measured with the elementary functions."""
     arrays = [np.random.default_rng(k).uniform(-1, 3, 200).astype(dtype) for k in range(arity)]
-    rows = [row for row in loops((dtype,) * arity) if row[0] in ROUNDED] + [("erf", dtype)] * (arity == 1)
+    rows = [row for row in loops((dtype,) * arity) if row[0] in ROUNDED]
+    if dtype != F64:  # SciPy's own float64 is not that accurate
+        rows += [(name, dtype) for name, ufunc in SPECIAL.items() if ufunc.nin == arity]
     for name, actual in run_rows(rows, arrays, 4):
-        expected = (OPS[name].ufunc or scipy.special.erf)(*[array.astype(F64) for array in arrays])
+        expected = (OPS[name].ufunc or SPECIAL[name])(*[array.astype(F64) for array in arrays])
         assert actual.dtype == dtype
         tolerance = float(ml_dtypes.finfo(dtype).eps) * (1 if dtype in HALVES else 4)
         np.testing.assert_allclose(

@@ -24,7 +24,7 @@ from plait.graph.ops import OPS
 
 FLOATS = np.array([[0.25, 0.5, -0.75], [1.5, np.nan, 0.0]], np.float32)
 INTS = np.array([[1, 2, 3], [0, 5, 6]], np.int32)
-WITHOUT_UFUNC = {"clip": (np.clip, 3), "where": (np.where, 3), "erf": (scipy.special.erf, 1)}
+WITHOUT_UFUNC = {"clip": (np.clip, 3), "where": (np.where, 3)}
 
 
 def agrees(stream, function, *arrays):
@@ -47,10 +47,11 @@ def agrees(stream, function, *arrays):
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "weight"])
 def test_every_row_of_the_op_table(stream, name):
-    ufunc = OPS[name].ufunc
+    ufunc = getattr(scipy.special, name) if OPS[name].special else OPS[name].ufunc
     function, count = WITHOUT_UFUNC[name] if ufunc is None else (ufunc, ufunc.nin)
     base = INTS if ufunc is not None and not any(loop[0] == "f" for loop in ufunc.types) else FLOATS
-    threads = agrees(stream, function, *[np.roll(base, k) for k in range(count)])
+    operands = (FLOATS, INTS) if name == "ldexp" else [np.roll(base, k) for k in range(count)]
+    threads = agrees(stream, function, *operands)
     assert len(threads) == 2
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -155,6 +156,32 @@ def erf_tail(end: int) -> Fit:
     )
 
 
+def gaussian_tail(name: str, stretch: mpf, centre: mpf, base: str, end: float) -> Fit:
+    """erfc(stretch a) for a up to `end`. `centre` and `base` are as in error_function.py."""
+
+    @cache
+    def divisor(s: mpf) -> tuple[mpf, mpf]:
+        a = centre * (1 + s) / (1 - s)
+        return a, mp.exp(-((stretch * a) ** 2)) / mp.erfc(stretch * a)
+
+    return Fit(
+        f"erfc(x = {name}) = exp(-x**2) / (1 + a ({base} + P(s))), s = (a - {centre}) / (a + {centre})",
+        (10, 25),
+        (mpf(-1), (end - centre) / (end + centre)),
+        lambda s: (divisor(s)[1] - 1) / divisor(s)[0] - mpf(base),
+        lambda s: mp.fdiv(*divisor(s)),
+    )
+
+
+def fits_by_precision(which: int) -> dict[str, Fit]:
+    """Those that end where the function has rounded to a constant."""
+    return {
+        "erf_tail": erf_tail((4, 6)[which]),
+        "erfc": gaussian_tail("a", mpf(1), mpf("2.5"), "1.5", (10.25, 27.5)[which]),
+        "ndtr": gaussian_tail("a / sqrt(2)", mp.sqrt(0.5), mpf("3.5"), "1.0625", (14.5, 39)[which]),
+    }
+
+
 def rounded(value: mpf, digits: int, rounding: str = "n") -> mpf:
     return mp.fadd(value, 0, prec=digits, rounding=rounding)
 
@@ -237,13 +264,16 @@ def section(which: int) -> list[str]:
     precision = PRECISIONS[which]
     digits = precision.digits
     lines = ["", f"{precision.name}: dict[str, tuple[float, ...]] = {{"]
-    for name, fit in {**fits(), "erf_tail": erf_tail((4, 6)[which])}.items():
+    for name, fit in {**fits(), **fits_by_precision(which)}.items():
         if fit.terms[which]:
             coefficients, error = polynomial(fit, fit.terms[which], digits)
             lines += entry(name, f"{fit.meaning}; error {float(error * 2**digits):.3f}", coefficients)
     short = digits - precision.exponent_bits
     for name, comment, parts in [
         ("ln2", "log(2); the first part times an exponent is exact", split(mp.ln2, (short, digits))),
+        ("ln2_full", "log(2)", split(mp.ln2, (digits, digits))),
+        ("ln10", "log(10)", split(mp.ln10, (digits, digits))),
+        ("degree", "pi/180", split(mp.pi / 180, (digits, digits))),
         ("log10_2", "log10(2)", split(mp.log10(2), (digits, digits))),
         ("log2_e", "log2(e)", split(1 / mp.ln2, (digits, digits))),
         ("log10_e", "log10(e)", split(1 / mp.ln10, (digits, digits))),

@@ -1,7 +1,7 @@
 """The elementary functions, as formulas in the loop IR, so that they inline and vectorise on any target.
 
-Each is within 2 ULP of the true value and has C's special values. A lane's result depends on that lane
-alone, and any bits are a safe input.
+Each is within 2 ULP of the true value and has the special values of C or SciPy. A lane's result depends on
+that lane alone, and any bits are a safe input.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from plait.elementary import (
     hyperbolic,
     inverse_trigonometric,
     logarithm,
+    logistic,
     powers,
     trigonometric,
 )
@@ -23,6 +24,7 @@ from plait.loops.expr import Expr, Function
 _UNARY: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
+    "exp10": exponential.exp10,
     "expm1": exponential.expm1,
     "exp_of_nonpositive": exponential.exp_of_nonpositive,
     "weight": exponential.weight,
@@ -34,6 +36,8 @@ _UNARY: dict[str, Callable[..., Expr]] = {
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "tan": trigonometric.tan,
+    "sindg": trigonometric.sindg,
+    "cosdg": trigonometric.cosdg,
     "arcsin": inverse_trigonometric.arcsin,
     "arccos": inverse_trigonometric.arccos,
     "arctan": inverse_trigonometric.arctan,
@@ -44,11 +48,22 @@ _UNARY: dict[str, Callable[..., Expr]] = {
     "arccosh": hyperbolic.arccosh,
     "arctanh": hyperbolic.arctanh,
     "erf": error_function.erf,
+    "erfc": error_function.erfc,
+    "ndtr": error_function.ndtr,
+    "expit": logistic.expit,
+    "log_expit": logistic.log_expit,
+    "logit": logistic.logit,
+    "entr": logistic.entr,
 }
 _BINARY: dict[str, Callable[..., Expr]] = {
     "power": powers.power,
     "hypot": powers.hypot,
     "arctan2": inverse_trigonometric.arctan2,
+    "logaddexp": logistic.logaddexp,
+    "logaddexp2": logistic.logaddexp2,
+    "xlogy": logistic.xlogy,
+    "xlog1py": logistic.xlog1py,
+    "rel_entr": logistic.rel_entr,
 }
 
 # A Function runs its formula when it is first called, so this table costs next to nothing.

@@ -1,4 +1,4 @@
-"""exp, exp2 and expm1: x = n log(2) + r with |r| <= log(2) / 2, so exp(x) = 2**n exp(r)."""
+"""The exponentials: x = n log(2) + r with |r| <= log(2) / 2, so exp(x) = 2**n exp(r)."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from plait.elementary.floats import (
     at_least,
     at_most,
     constants,
+    exact_product,
     exponent_from,
     format_of,
     nearest,
@@ -38,7 +39,7 @@ def reduce(x: Expr) -> tuple[Expr, Expr, Expr]:
     return n, fma(n, -high, x), n * -low
 
 
-def _beyond_linear(head: Expr, rest: Expr) -> Expr:
+def beyond_linear(head: Expr, rest: Expr) -> Expr:
     """exp(head + rest) - 1 - head."""
     r = head + rest
     return fma(r * r, polynomial(r, constants("exp", r)), rest)
@@ -80,13 +81,25 @@ def exp2(x: Expr) -> Expr:
     return scale(polynomial(x - n, (1, *constants("exp2", x))), n)
 
 
-def exp_of_sum(high: Expr, low: Expr) -> Expr:
-    """exp(high + low), so close before its last rounding that a result which is a float comes out exact."""
+def exp_parts(high: Expr, low: Expr) -> tuple[Expr, Expr, Expr]:
+    """n, and two floats whose sum is exp(high + low) / 2**n."""
     held = saturate(high)
     n, head, rest = reduce(held)
     rest = rest + select(held.eq(high), low, 0)
     linear, lost = ordered_sum(1, head)
-    return scale(linear + (lost + _beyond_linear(head, rest)), n)
+    return n, linear, lost + beyond_linear(head, rest)
+
+
+def exp_of_sum(high: Expr, low: Expr) -> Expr:
+    """exp(high + low), so close before its last rounding that a result which is a float comes out exact."""
+    n, linear, rest = exp_parts(high, low)
+    return scale(linear + rest, n)
+
+
+def exp10(x: Expr) -> Expr:
+    high, low = constants("ln10", x)
+    product, lost = exact_product(x, high)
+    return exp_of_sum(product, fma(x, low, lost))
 
 
 def expm1(x: Expr) -> Expr:
@@ -95,5 +108,5 @@ def expm1(x: Expr) -> Expr:
     negligible = form.fraction_bits + 8
     n, head, rest = reduce(at_most(at_least(x, -negligible * LN2), (form.bias + 3) * LN2))
     constant, lost = ordered_sum(1, -power_of_two(-at_most(n, negligible)))
-    result = scale((constant + head) + (lost + _beyond_linear(head, rest)), n)
+    result = scale((constant + head) + (lost + beyond_linear(head, rest)), n)
     return select(x.eq(0), x, result)

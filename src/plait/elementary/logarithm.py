@@ -15,7 +15,7 @@ from plait.elementary.floats import (
     polynomial,
     sign_of,
 )
-from plait.loops.expr import Expr, const, fma, select
+from plait.loops.expr import Expr, Operand, const, fma, select
 
 
 def split(x: Expr) -> tuple[Expr, Expr]:
@@ -101,6 +101,13 @@ def corrected(k: Expr, f: Expr, correction: Expr) -> Expr:
     """log(2**k (1 + f)) + correction, where that is the relative error of a rounded argument."""
     high, low = constants("ln2", f)
     return fma(k, high, f + fma(*_beyond_linear(f), fma(k, low, correction)))
+
+
+def corrected_as_sum(k: Expr, f: Expr, correction: Operand) -> tuple[Expr, Expr]:
+    """`corrected` before its last two roundings, for a caller that has some of its own to add."""
+    high, low = constants("ln2", f)
+    head, lost = ordered_sum(k * high, f)
+    return head, lost + fma(*_beyond_linear(f), fma(k, low, correction))
 
 
 def log1p(x: Expr) -> Expr:

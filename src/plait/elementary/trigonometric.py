@@ -26,6 +26,7 @@ from plait.loops.expr import Expr, const, fma, lookup, prim, select
 _MODERATE = {F32: 2.0**17, F64: 2.0**32}
 # As in tools/fit_coefficients.py: the octaves that share a row of "quarter_turns", and the first such group.
 _ROWS = {F32: (8, 17), F64: (32, 32)}
+_MOST_DEGREES = 1e14  # beyond this SciPy gives 0
 
 
 def _reduce_huge(x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -96,6 +97,25 @@ def sin(x: Expr) -> Expr:
 
 def cos(x: Expr) -> Expr:
     return _sine(x, 1)
+
+
+def _sine_of_degrees(size: Expr, quarter_turns: int) -> Expr:
+    """sin(size + 90 quarter_turns) for size >= 0, in degrees. The reduction is exact, in float64."""
+    wide = size.cast(F64)
+    n, shifted = nearest(wide, 1 / 90)
+    rest = fma(n, -90, wide).cast(size.dtype)
+    high, low = constants("degree", size)
+    quadrant = bits(shifted).cast(format_of(size).unsigned) + quarter_turns
+    return _sine_in_quadrant(quadrant, fma(rest, high, rest * low))
+
+
+def sindg(x: Expr) -> Expr:
+    value = _sine_of_degrees(abs(x), 0)
+    return select(abs(x) > _MOST_DEGREES, 0, select(x < 0, -value, value))
+
+
+def cosdg(x: Expr) -> Expr:
+    return select(abs(x) > _MOST_DEGREES, 0, _sine_of_degrees(abs(x), 1))
 
 
 def _tangent_in_quadrant(shifted: Expr, r: Expr, r_low: Expr) -> Expr:

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, U64, DType
+from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, I32, U64, DType
 from plait.loops.expr import Const, Expr, Function, const, fma, prim, select
 
 
@@ -49,6 +49,19 @@ def nextafter(a: Expr, b: Expr) -> Expr:
     moved = select((x < y).ne(x < 0), bits + 1, bits - 1)
     moved = select(x.eq(0), _bits(b) & _sign_bit(a) | 1, moved).bitcast(a.dtype)
     return select(x.ne(x) | y.ne(y), math.nan, select(x.eq(y), a if a.dtype == F16 else b, moved))
+
+
+def ldexp(a: Expr, n: Expr) -> Expr:
+    """The exponent of `a` moves into `n` first, so that only the last multiplication rounds."""
+    info = np.finfo(a.dtype)
+    denormal = abs(a) < float(info.smallest_normal)
+    bits = _bits(select(denormal, a * 2.0**info.bits, a))
+    field, one = (2 * info.maxexp - 1) << info.nmant, (info.maxexp - 1) << info.nmant
+    exponent = (((bits & field) - one) >> info.nmant).cast(I32).cast(a.dtype)
+    total = select(denormal, exponent - info.bits, exponent) + n.cast(a.dtype)
+    held = prim("max", prim("min", total, 1.5 * info.maxexp), -1.5 * info.maxexp)
+    scaled = prim("scale", (bits & ~field | one).bitcast(a.dtype), held)
+    return select(a.ne(0) & (abs(a) < math.inf), scaled, a)
 
 
 def compare(name: str, a: Expr, b: Expr) -> Expr:

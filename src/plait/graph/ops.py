@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ class Op:
 
     `cost` is roughly the number of vector instructions, which decides what is worth recomputing.
     Half-precision operands reach `scalar` as float32, unless the row is `narrow`.
+    A `special` row is also, or only, the ufunc of its name in scipy.special, which Plait never imports.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Op:
     scalar: Callable[..., Expr]
     cost: int = 1
     narrow: bool = False
+    special: bool = False
 
 
 def _row(ufunc: np.ufunc, scalar: Callable[..., Expr], cost: int = 1, *, narrow: bool = False) -> Op:
@@ -52,6 +55,12 @@ _ELEMENTARY_COSTS = {
     "exp": 14, "exp2": 14, "expm1": 30, "log": 49, "log2": 55, "log10": 57, "log1p": 35, "cbrt": 48,
     "sin": 26, "cos": 26, "tan": 47, "arcsin": 23, "arccos": 28, "arctan": 25, "arctan2": 36, "hypot": 26,
     "sinh": 32, "cosh": 30, "tanh": 30, "arcsinh": 63, "arccosh": 60, "arctanh": 52,
+    "logaddexp": 70, "logaddexp2": 76,
+}  # fmt: skip
+_ALSO_SPECIAL = ("exp2", "expm1", "log1p", "cbrt")
+_SPECIAL_COSTS = {
+    "erf": 28, "erfc": 55, "ndtr": 56, "expit": 24, "log_expit": 58, "logit": 52, "exp10": 24,
+    "xlogy": 50, "xlog1py": 58, "entr": 52, "rel_entr": 90, "sindg": 30, "cosdg": 30,
 }  # fmt: skip
 
 OPS: dict[str, Op] = {
@@ -79,6 +88,7 @@ OPS: dict[str, Op] = {
         _row(np.copysign, formulas.copysign, 2, narrow=True),
         _row(np.heaviside, formulas.heaviside, 6),
         _row(np.nextafter, formulas.nextafter, 12, narrow=True),
+        _row(np.ldexp, formulas.ldexp, 16),
         _row(np.deg2rad, _scaled(math.pi, 180)),
         _row(np.radians, _scaled(math.pi, 180)),
         _row(np.rad2deg, _scaled(180, math.pi)),
@@ -118,11 +128,26 @@ OPS: dict[str, Op] = {
         _row(np.isfinite, _floats(lambda a: abs(a) < math.inf, lambda a: const(True, BOOL)), 2),
         _row(np.signbit, formulas.signbit, narrow=True),
         # Elementary functions
-        *[_row(getattr(np, name), _elementary(name), cost) for name, cost in _ELEMENTARY_COSTS.items()],
-        Op("erf", None, _elementary("erf"), 28),
+        *[
+            Op(name, getattr(np, name), _elementary(name), cost, special=name in _ALSO_SPECIAL)
+            for name, cost in _ELEMENTARY_COSTS.items()
+        ],
+        *[Op(name, None, _elementary(name), cost, special=True) for name, cost in _SPECIAL_COSTS.items()],
         Op("weight", None, _elementary("weight"), 12),  # only attention's kernel has it
     )
 }
+
+
+def row_of(ufunc: np.ufunc) -> Op | None:
+    """The row that is `ufunc`. Other libraries have ufuncs with the same names."""
+    if (op := OPS.get(ufunc.__name__)) is None or ufunc is op.ufunc:
+        return op
+    return op if op.special and ufunc is getattr(sys.modules.get("scipy.special"), op.name, None) else None
+
+
+def module_of(name: str) -> str:
+    """The module in which a row's name is its function."""
+    return "scipy.special" if OPS[name].special and OPS[name].ufunc is None else "numpy"
 
 
 def scalar_form(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:

@@ -10,6 +10,7 @@ import numpy as np
 
 from plait.base.dtypes import F64, FLOATS, DType
 from plait.graph import ir
+from plait.graph.ops import module_of
 from plait.trace.elementwise import CLIP
 
 
@@ -49,15 +50,13 @@ def _map(name: str, args: Sequence[Any], shape: tuple[int, ...]) -> Any:
     match name:
         case "clip":
             return CLIP(*args)
-        case "erf":  # only SciPy's ufunc leads here
-            return sys.modules["scipy.special"].erf(*args)
         case "power":
             # The rules have dealt with special exponents, which NumPy looks for where a stride is 0.
             base, exponent = (np.broadcast_to(arg, shape).flatten() for arg in args)
             return np.power(base, np.maximum(exponent, 0) if base.dtype.kind == "i" else exponent).reshape(
                 shape
             )
-    return getattr(np, name)(*args)
+    return getattr(sys.modules[module_of(name)], name)(*args)  # only SciPy's ufuncs lead to its rows
 
 
 def _reduce(name: str, array: Any, axes: tuple[int, ...]) -> Any:
