@@ -67,7 +67,10 @@ def _own_environment(tmp_path_factory):
     """Tests, and the processes they start, neither use nor fill the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PLAIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("PLAIT_NUM_THREADS", raising=False)
+        for name in ("PLAIT_NUM_THREADS", "OMP_NUM_THREADS", "PLAIT_CACHE_SIZE"):
+            patch.delenv(name, raising=False)
+        # Whose threads a test runs on must not depend on whether another test has imported PyTorch.
+        patch.setenv("PLAIT_OPENMP", "0")
         yield
 
 

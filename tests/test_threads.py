@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 from handmade import HALVE, HEAVY, MEASURE, TALLY, calling, code, elementwise, python, worker_states
 
 import plait
@@ -22,9 +23,10 @@ PATIENCE = 60  # seconds after which a test that would hang fails instead
 
 @pytest.fixture(autouse=True)
 def _restore_the_pools_size():
-    before = threads.num_threads()
+    before = threads._chosen
     yield
-    plait.set_num_threads(before)
+    threads._chosen = before
+    threads.connect()
 
 
 def check_tally(count, cost=HEAVY):
@@ -101,6 +103,64 @@ def test_a_launch_does_not_wait_for_another_threads_launch():
             executor.submit(check_tally, 1000).result(PATIENCE)
         finally:
             other_done.set()
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(2, 1), (3, 1), (5, 3)])
+def test_other_callers_count_against_the_pool(workers, expected):
+    plait.set_num_threads(workers)
+    inside, done = threading.Barrier(3, timeout=PATIENCE), threading.Event()
+    everyone, seats = threading.Barrier(expected, timeout=PATIENCE), set()
+
+    def visit(context, i, worker):
+        if worker not in seats:
+            seats.add(worker)
+            everyone.wait()
+        time.sleep(0.0005)  # any other worker would get its turn
+
+    with ThreadPoolExecutor(2) as executor:
+        for _ in range(2):
+            executor.submit(calling(lambda *_: (inside.wait(), done.wait()), 1))
+        try:
+            inside.wait()
+            calling(visit, 64)()
+        finally:
+            done.set()
+    assert seats == set(range(expected))
+    assert threads._callers.value == 0
+
+
+def test_threadpoolctl_lists_and_limits_the_pool(monkeypatch):
+    def listed():
+        (info,) = [info for info in threadpoolctl.threadpool_info() if info["user_api"] == "plait"]
+        assert info["version"] == plait.__version__
+        return info["num_threads"]
+
+    def in_a_launch():
+        return elementwise(TALLY, 1)(np.zeros(1, np.int64))[0][0]
+
+    monkeypatch.setattr(threads, "_chosen", None)
+    monkeypatch.setenv("PLAIT_NUM_THREADS", "5")
+    with threadpoolctl.threadpool_limits(3):
+        assert listed() == in_a_launch() == 3
+        with threadpoolctl.threadpool_limits(1, user_api="plait"):
+            assert listed() == in_a_launch() == 1
+        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+            assert listed() == in_a_launch() == 3
+    assert listed() == in_a_launch() == 5
+    monkeypatch.setenv("PLAIT_NUM_THREADS", "6")  # no number is left pinned
+    assert threads.explained() == (6, "PLAIT_NUM_THREADS")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("1", 1), (" 3,2", 3), ("64", 6), ("0", 6), ("", 6), ("many", 6), ("-1", 6)]
+)
+def test_openmps_variable_limits_the_pool(text, expected, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+    monkeypatch.setattr(cores, "available", lambda: 6)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert threads.num_threads() == expected
+    monkeypatch.setenv("PLAIT_NUM_THREADS", "7")
+    assert threads.num_threads() == 7
 
 
 def test_many_threads_launch_while_the_size_changes():

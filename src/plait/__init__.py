@@ -20,6 +20,7 @@ from plait.hand.welford import welford
 from plait.kernels.kernel import autotune, kernel
 from plait.profiling import Profile, profile
 from plait.program import Program
+from plait.runtime import controller as _controller
 from plait.runtime.threads import set_num_threads
 from plait.schedule.schedule import Stage
 from plait.sim.timeline import Timeline
@@ -30,6 +31,8 @@ from plait.streams.stream import Stream
 from plait.streams.tensor import Tensor, tensor
 
 __version__ = "0.1.0"
+
+_controller.register()
 
 __all__ = [
     "DeviceError",

@@ -28,7 +28,6 @@ def _libraries() -> Any:
     except ImportError:  # Plait also runs from its source tree, with only what compiling needs installed
         return SimpleNamespace(lib_controllers=())
 
-    threads.connect()
     return ThreadpoolController().select(user_api="blas")
 
 

@@ -1,17 +1,47 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and how many processes it shares them with."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 
 
 def available() -> int:
     """The cores in the CPU affinity mask, or fewer if a cgroup's quota pays for fewer."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *quotas(Path("/proc/self"))])
+
+
+def is_worker() -> bool:
+    """Whether `multiprocessing` started this process, as it does for its pools, loky's and Dask's."""
+    if (module := sys.modules.get("multiprocessing.process")) is None:
+        return False
+    # While a spawned process imports the main module, it does not know its parent yet.
+    return module.parent_process() is not None or getattr(module.current_process(), "_inheriting", False)
+
+
+def fellow_workers() -> int | None:
+    """The live children of this process's parent, itself included. None if the system does not tell."""
+    tasks = Path(f"/proc/{os.getppid()}/task").glob("*/children")
+    try:
+        children = {child for listing in tasks for child in _read(listing).split()}
+    except OSError:  # the parent or one of its threads has just ended
+        return None
+    if str(os.getpid()) not in children:
+        return None
+    commands = [_read(Path("/proc", child, "cmdline")) for child in children]  # empty for one that has ended
+    return sum(bool(command) and "resource_tracker" not in command for command in commands) or None
+
+
+def is_forked() -> bool:
+    """Whether this process is a copy of another, even if Plait was not there to see the fork (Linux only)."""
+    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def quotas(process: Path) -> Iterator[int]:

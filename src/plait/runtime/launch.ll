@@ -1,5 +1,5 @@
 ; The launcher: one Python builtin that runs any plan, from the tables that launch.py lays out.
-; It is compiled together with memory.ll.
+; It is compiled together with team.ll and memory.ll.
 
 %Plan = type {
   i64,  ; 0 inputs
@@ -15,20 +15,6 @@
 %Launch = type { ptr, ptr, ptr, i64, ptr }  ; kernel, workspace_bytes, sizes, buffers, a %Place for each
 %Place = type { i64, i64, i64 }             ; a base (inputs, outputs, scratch), bytes into it, bytes to clear
 
-; Made for each call, so that `workers` holds still while set_num_threads changes it.
-%Team = type {
-  ptr,  ; 0 run
-  i64,  ; 1 workers
-  ptr,  ; 2 this thread's Python state if the GIL has been released, else null
-  i64   ; 3 whether an exception is waiting to be raised
-}
-
-; These belong to threads.py.
-@workers = external global i64  ; how many threads may work on a kernel, the caller included
-@ready = external global i64    ; how many can without calling @grow
-@share = external global ptr    ; runs a loop on several threads; null until they are first needed
-@grow = external global i8      ; a Python function
-
 @observer = external global ptr  ; observe.py's; null unless a profile is open
 
 @ndarray = external global i8
@@ -40,11 +26,7 @@ declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
 declare i64 @PyArray_Size(ptr)
 declare ptr @PyDataMem_SetHandler(ptr)
 declare void @PyErr_SetString(ptr, ptr)
-declare void @PyEval_RestoreThread(ptr)
-declare ptr @PyEval_SaveThread()
 declare ptr @PyLong_AsVoidPtr(ptr)
-declare ptr @PyLong_FromSsize_t(i64)
-declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyTuple_New(i64)
 declare i32 @PyTuple_SetItem(ptr, i64, ptr)
@@ -80,7 +62,18 @@ prepare:
   %input.elements = call i64 @read_inputs(ptr %arguments, i64 %inputs, ptr %bases)
   %results = call ptr @new_outputs(ptr %plan, i64 %outputs, ptr %output.bases)
   %no.results = icmp eq ptr %results, null
-  br i1 %no.results, label %fail, label %measure
+  br i1 %no.results, label %fail, label %weigh
+
+weigh:
+  %own.elements.at = getelementptr %Plan, ptr %plan, i32 0, i32 7
+  %own.elements = load i64, ptr %own.elements.at
+  %elements = add i64 %input.elements, %own.elements
+  %tiny = icmp ule i64 %elements, $TINY_ELEMENTS
+  br i1 %tiny, label %measure, label %count
+
+count:
+  %settled = call i1 @count_workers()
+  br i1 %settled, label %measure, label %fail
 
 measure:
   %workers = load atomic i64, ptr @workers monotonic, align 8
@@ -100,7 +93,7 @@ measure:
 
 on.stack:
   %stack = alloca i8, i64 %scratch.bytes, align 64
-  br label %weigh
+  br label %begin
 
 on.heap:  ; As an array, scratch is seen by tracemalloc, and a lack of memory is a MemoryError.
   %shape = alloca i64
@@ -112,17 +105,13 @@ on.heap:  ; As an array, scratch is seen by tracemalloc, and a lack of memory is
 allocated:
   %heap.at = getelementptr i8, ptr %array, i64 $DATA_OFFSET
   %heap = load ptr, ptr %heap.at
-  br label %weigh
+  br label %begin
 
-weigh:
+begin:
   %scratch = phi ptr [ %stack, %on.stack ], [ %heap, %allocated ]
   %owner = phi ptr [ null, %on.stack ], [ %array, %allocated ]
   store ptr %scratch, ptr %scratch.base
   %workspace = getelementptr i8, ptr %scratch, i64 %temporary.bytes
-  %own.elements.at = getelementptr %Plan, ptr %plan, i32 0, i32 7
-  %own.elements = load i64, ptr %own.elements.at
-  %elements = add i64 %input.elements, %own.elements
-  %tiny = icmp ule i64 %elements, $TINY_ELEMENTS
   br i1 %tiny, label %compute, label %release
 
 release:  ; Once for the whole plan: taking the GIL back from a busy thread takes milliseconds.
@@ -136,7 +125,7 @@ compute:
   br i1 %held, label %finish, label %retake
 
 retake:
-  call void @PyEval_RestoreThread(ptr %state)
+  call void @retake_gil(ptr %state)
   br label %finish
 
 finish:
@@ -361,92 +350,5 @@ plain:
 
 observed:
   call void %observer(ptr %kernel, ptr %buffers, ptr %sizes, ptr %workspace, ptr %team)
-  ret void
-}
-
-; Team.run. It decides how many threads a loop is worth; @share deals the iterations out to them.
-define internal void @run(ptr %team, ptr %task, ptr %context, i64 %count, i64 %cost) {
-entry:
-  %empty = icmp sle i64 %count, 0
-  br i1 %empty, label %done, label %weigh
-
-weigh:
-  %work = call i64 @llvm.umul.fix.sat.i64(i64 %count, i64 %cost, i32 0)
-  %worth = udiv i64 %work, $THREAD_COST
-  %light = icmp ult i64 %worth, 2
-  br i1 %light, label %alone, label %heavy
-
-heavy:  ; Broadcasting can make much work of few elements, so the GIL may still be held.
-  call void @release_gil(ptr %team)
-  %workers.at = getelementptr %Team, ptr %team, i32 0, i32 1
-  %workers = load i64, ptr %workers.at
-  %useful = call i64 @llvm.umin.i64(i64 %worth, i64 %count)
-  %wanted = call i64 @llvm.umin.i64(i64 %useful, i64 %workers)
-  %ready = load atomic i64, ptr @ready acquire, align 8
-  %enough = icmp ule i64 %wanted, %ready
-  br i1 %enough, label %deal, label %recruit
-
-recruit:
-  call void @call_grow(ptr %team, i64 %wanted)
-  br label %deal
-
-deal:
-  %present = load atomic i64, ptr @ready acquire, align 8
-  %threads = call i64 @llvm.umin.i64(i64 %wanted, i64 %present)
-  %one = icmp ult i64 %threads, 2
-  br i1 %one, label %alone, label %together
-
-together:
-  %share = load ptr, ptr @share
-  call void %share(ptr %task, ptr %context, i64 %count, i64 %work, i64 %threads)
-  br label %done
-
-alone:
-  call void %task(ptr %context, i64 0, i64 %count, i64 0)
-  br label %done
-
-done:
-  ret void
-}
-
-; Calls Python from inside a kernel. An exception, such as Ctrl-C, is raised when the plan has ended.
-define internal void @call_grow(ptr %team, i64 %wanted) {
-entry:
-  %state.at = getelementptr %Team, ptr %team, i32 0, i32 2
-  %raised.at = getelementptr %Team, ptr %team, i32 0, i32 3
-  %raised = load i64, ptr %raised.at
-  %well = icmp eq i64 %raised, 0
-  br i1 %well, label %call, label %done
-
-call:
-  %state = load ptr, ptr %state.at
-  call void @PyEval_RestoreThread(ptr %state)
-  %argument = call ptr @PyLong_FromSsize_t(i64 %wanted)  ; So small an int is never allocated.
-  %result = call ptr @PyObject_CallOneArg(ptr @grow, ptr %argument)
-  call void @Py_DecRef(ptr %argument)
-  call void @Py_DecRef(ptr %result)
-  %failed = icmp eq ptr %result, null
-  %flag = zext i1 %failed to i64
-  store i64 %flag, ptr %raised.at
-  call ptr @PyEval_SaveThread()
-  br label %done
-
-done:
-  ret void
-}
-
-define internal void @release_gil(ptr %team) {
-entry:
-  %state.at = getelementptr %Team, ptr %team, i32 0, i32 2
-  %state = load ptr, ptr %state.at
-  %held = icmp eq ptr %state, null
-  br i1 %held, label %release, label %done
-
-release:
-  %saved = call ptr @PyEval_SaveThread()
-  store ptr %saved, ptr %state.at
-  br label %done
-
-done:
   ret void
 }

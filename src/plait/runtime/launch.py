@@ -129,7 +129,7 @@ def _check_possible(size: int, what: str) -> None:
 
 
 def source() -> str:
-    return native.source(("launch.ll", "memory.ll"), _CONSTANTS)
+    return native.source(("team.ll", "launch.ll", "memory.ll"), _CONSTANTS)
 
 
 class _MethodDefinition(ctypes.Structure):

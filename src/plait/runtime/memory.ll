@@ -11,6 +11,7 @@
 @idle_bytes = internal global i64 0
 @blocks_made = internal global i64 0
 @handler_capsule = external global ptr
+@idle_allowance = external global i64  ; bytes; more are kept only for two blocks of the size last freed
 
 declare void @free(ptr)
 declare i32 @madvise(ptr, i64, i32)
@@ -75,7 +76,11 @@ entry:
 weigh:
   %capacity.at = getelementptr %Header, ptr %block, i64 -1, i32 1
   %capacity = load i64, ptr %capacity.at
-  %room = sub i64 $IDLE_BYTES, %capacity
+  %allowance = load i64, ptr @idle_allowance
+  %twice = shl i64 %capacity, 1
+  %wanted = call i64 @llvm.umax.i64(i64 %allowance, i64 %twice)
+  %limit = call i64 @llvm.umin.i64(i64 %wanted, i64 $IDLE_BYTES)
+  %room = sub i64 %limit, %capacity
   %too.large = icmp slt i64 %room, 0
   %too.small = icmp ult i64 %capacity, $POOLED_BYTES  ; it would push out a block that is dear to make
   %unwanted = or i1 %too.large, %too.small

@@ -26,11 +26,13 @@ CONSTANTS = {
     "HUGE_PAGE_ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
     "IMPOSSIBLE_BYTES": 1 << 60,
 }
+_WORKERS_IDLE_BYTES = 16 << 20
 _HANDLER = ("pool_malloc", "pool_calloc", "pool_realloc", "pool_free")
 EXPORTS = (*_HANDLER, "use_pool")
 
 _capsule = native.immortal(ctypes.py_object())
-IMPORTS = {"handler_capsule": ctypes.addressof(_capsule)}
+_allowance = native.immortal(ctypes.c_int64(CONSTANTS["IDLE_BYTES"]))
+IMPORTS = {"handler_capsule": ctypes.addressof(_capsule), "idle_allowance": ctypes.addressof(_allowance)}
 _pooled: contextvars.Context | None = None  # in which NumPy allocates from the pool, once there is one
 
 
@@ -53,6 +55,11 @@ def connect(code: Loaded) -> None:
     context = contextvars.Context()
     context.run(native.c_function(code.address("use_pool"), ctypes.py_object))
     _pooled = context
+
+
+def keep_little() -> None:
+    """For a worker process. It has but a part of the memory, and what it frees to stay in that must go."""
+    _allowance.value = _WORKERS_IDLE_BYTES
 
 
 def copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -1,4 +1,4 @@
-; The thread pool. It is compiled together with a file for the processor and one for the system.
+; The thread pool. It is compiled with workers.ll, openmp.ll, and a file each for the processor and the system.
 ;
 ; One loop is shared at a time. Its iterations are cut into grains, and each thread's seat is dealt one
 ; contiguous range of them, the same from call to call. A thread claims grains from the front of its own
@@ -34,19 +34,16 @@
 @ticket = internal global i64 0
 @last_end = internal global i64 0               ; when the last loop ended
 
-@ready = external global i64  ; seats with a thread in them, the caller's included
+@callers = external global i64  ; see team.ll
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
-declare ptr @PyThread_allocate_lock()
 declare void @PyThread_release_lock(ptr)
 declare i32 @clock_gettime(i32, ptr)
-declare ptr @memset(ptr, i32, i64)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(i64, ptr)
 declare i64 @llvm.umin.i64(i64, i64)
 
-; Runs task over [0, count) on up to `threads` threads, where 2 <= threads <= count.
-define void @share(ptr %task, ptr %context, i64 %count, i64 %work, i64 %threads) {
+; Runs task over [0, count) on up to `useful` threads, where 2 <= useful <= count. Other Python threads that
+; are in a kernel count against `workers`, so that a pool of callers does not outnumber the cores.
+define void @share(ptr %task, ptr %context, i64 %count, i64 %work, i64 %useful, i64 %workers) {
 entry:
   br label %try
 
@@ -54,14 +51,22 @@ try:
   %first = phi i64 [ 0, %entry ], [ %stop, %meanwhile ]
   %left = sub i64 %count, %first
   %finished = icmp eq i64 %left, 0
-  br i1 %finished, label %done, label %take
+  br i1 %finished, label %done, label %look
+
+look:
+  %callers = load atomic i64, ptr @callers monotonic, align 8
+  %others = sub i64 %callers, 1
+  %room = sub i64 %workers, %others
+  %threads = call i64 @llvm.umin.i64(i64 %useful, i64 %room)
+  %crowded = icmp slt i64 %room, 2
+  br i1 %crowded, label %meanwhile, label %take
 
 take:
   %was.busy = atomicrmw xchg ptr @busy, i64 1 acquire
   %ours = icmp eq i64 %was.busy, 0
   br i1 %ours, label %lead, label %meanwhile
 
-meanwhile:  ; Another Python thread has the pool. Do a sixteenth alone, and look again.
+meanwhile:  ; Other Python threads have the pool or the cores. Do a sixteenth alone, and look again.
   %sixteenth = lshr i64 %count, 4
   %some = add i64 %sixteenth, 1
   %slice = call i64 @llvm.umin.i64(i64 %some, i64 %left)
@@ -84,7 +89,17 @@ lead:
   store i64 %longer, ptr getelementptr (%Job, ptr @job, i32 0, i32 4)
   store i64 %mode, ptr getelementptr (%Job, ptr @job, i32 0, i32 5)
   store atomic i64 %grains, ptr @unreported monotonic, align 8
-  call void @deal(i64 %grains, i64 %threads)
+  %parallel = load atomic ptr, ptr @parallel acquire, align 8
+  %borrowed = icmp ne ptr %parallel, null
+  br i1 %borrowed, label %borrow, label %own
+
+borrow:  ; A worker of our own that is still about must not share a seat with a thread of OpenMP's.
+  call void @deal(i64 %grains, i64 %threads, i64 1)
+  call void @work_in_region(ptr %parallel, i64 %work, i64 %threads)
+  br label %leave
+
+own:
+  call void @deal(i64 %grains, i64 %threads, i64 %threads)
   ; Waking a worker costs more than it can give to one short loop, unless more are likely to follow.
   %long = icmp uge i64 %work, $WAKING_COST
   %start = call i64 @now()
@@ -99,7 +114,7 @@ wake:
   br label %help
 
 help:
-  call void @work(i64 0, i64 %threads)
+  call void @work(i64 0, i64 %threads, i1 true)
   br label %collect
 
 collect:
@@ -122,12 +137,12 @@ done:
 }
 
 ; The last seat first, so that a worker who sees its ticket finds its children's already there.
-define internal void @deal(i64 %grains, i64 %threads) {
+define internal void @deal(i64 %grains, i64 %threads, i64 %invited) {
 entry:
   %old.ticket = load i64, ptr @ticket
   %ticket = add i64 %old.ticket, 1
   store i64 %ticket, ptr @ticket
-  %tag = shl i64 %threads, 48
+  %tag = shl i64 %invited, 48
   br label %loop
 
 loop:
@@ -151,7 +166,8 @@ done:
 }
 
 ; Visits every range once, starting with the thread's own, and then reports what it has done.
-define internal void @work(i64 %me, i64 %threads) {
+; A thread that the loop cannot end without is `sure` that the ranges are meant for it.
+define internal void @work(i64 %me, i64 %threads, i1 %sure) {
 entry:
   br label %loop
 
@@ -160,7 +176,7 @@ loop:
   %before = phi i64 [ 0, %entry ], [ %total, %loop ]
   %ahead = add i64 %me, %step
   %owner = urem i64 %ahead, %threads
-  %grains = call i64 @drain(i64 %me, i64 %owner)
+  %grains = call i64 @drain(i64 %me, i64 %owner, i1 %sure)
   %total = add i64 %before, %grains
   %next = add i64 %step, 1
   %all = icmp eq i64 %next, %threads
@@ -184,7 +200,7 @@ done:
 }
 
 ; Claims and runs a quarter of what is left of a range until it is empty. Returns the grains it has run.
-define internal i64 @drain(i64 %me, i64 %owner) {
+define internal i64 @drain(i64 %me, i64 %owner, i1 %sure) {
 entry:
   %range.at = getelementptr %Seat, ptr @seats, i64 %owner, i32 0
   %own = icmp eq i64 %me, %owner
@@ -200,7 +216,8 @@ look:
   %left = sub i64 %end, %next
   %any = icmp ne i64 %left, 0
   %invited = icmp ult i64 %me, %threads
-  %open = and i1 %any, %invited
+  %welcome = or i1 %invited, %sure
+  %open = and i1 %any, %welcome
   br i1 %open, label %claim, label %done
 
 claim:
@@ -289,7 +306,7 @@ serve:
   %range = load atomic i64, ptr %seat monotonic, align 8
   %threads = lshr i64 %range, 48
   call void @wake_children(i64 %me, i64 %threads)
-  call void @work(i64 %me, i64 %threads)
+  call void @work(i64 %me, i64 %threads, i1 false)
   br label %look
 
 done:
@@ -396,104 +413,4 @@ define internal i64 @now() {
   %whole = mul i64 %seconds, 1000000000
   %nanoseconds = add i64 %whole, %fraction
   ret i64 %nanoseconds
-}
-
-; The rest is called from Python with the GIL held, so that no interruption can leave it half done.
-
-; Starts one worker if fewer than `wanted` threads are ready. Returns its pthread_t, or 0.
-define i64 @add_worker(i64 %wanted, ptr %attributes) {
-entry:
-  %me = load atomic i64, ptr @ready monotonic, align 8
-  %needed = icmp ult i64 %me, %wanted
-  br i1 %needed, label %furnish, label %none
-
-furnish:
-  %seat = getelementptr %Seat, ptr @seats, i64 %me
-  %callers.lock = call i1 @give_lock(ptr @seats)
-  %workers.lock = call i1 @give_lock(ptr %seat)
-  %furnished = and i1 %callers.lock, %workers.lock
-  br i1 %furnished, label %start, label %none
-
-start:
-  %ticket.at = getelementptr %Seat, ptr %seat, i32 0, i32 1
-  %thread.at = getelementptr %Seat, ptr %seat, i32 0, i32 4
-  store atomic i64 0, ptr %ticket.at monotonic, align 8
-  %argument = inttoptr i64 %me to ptr
-  %error = call i32 @pthread_create(ptr %thread.at, ptr %attributes, ptr @worker, ptr %argument)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %none, label %started
-
-started:
-  %ready = add i64 %me, 1
-  store atomic i64 %ready, ptr @ready release, align 8
-  %thread = load i64, ptr %thread.at
-  ret i64 %thread
-
-none:
-  ret i64 0
-}
-
-define internal i1 @give_lock(ptr %seat) {
-entry:
-  %lock.at = getelementptr %Seat, ptr %seat, i32 0, i32 3
-  %old = load ptr, ptr %lock.at
-  %has.one = icmp ne ptr %old, null
-  br i1 %has.one, label %yes, label %allocate
-
-allocate:
-  %lock = call ptr @PyThread_allocate_lock()
-  %failed = icmp eq ptr %lock, null
-  br i1 %failed, label %no, label %hold
-
-hold:
-  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
-  store ptr %lock, ptr %lock.at
-  br label %yes
-
-yes:
-  ret i1 true
-
-no:
-  ret i1 false
-}
-
-; Ends every worker, unless a loop is running.
-define void @dismiss_workers() {
-entry:
-  %was.busy = atomicrmw xchg ptr @busy, i64 1 acquire
-  %ours = icmp eq i64 %was.busy, 0
-  br i1 %ours, label %loop, label %done
-
-loop:
-  %ready = load atomic i64, ptr @ready monotonic, align 8
-  %last = sub i64 %ready, 1
-  %alone = icmp eq i64 %last, 0
-  br i1 %alone, label %leave, label %dismiss
-
-dismiss:
-  %seat = getelementptr %Seat, ptr @seats, i64 %last
-  %ticket.at = getelementptr %Seat, ptr %seat, i32 0, i32 1
-  %thread.at = getelementptr %Seat, ptr %seat, i32 0, i32 4
-  store atomic i64 -1, ptr %ticket.at monotonic, align 8
-  call void @wake(ptr %seat)
-  %thread = load i64, ptr %thread.at
-  call i32 @pthread_join(i64 %thread, ptr null)
-  store atomic i64 %last, ptr @ready monotonic, align 8
-  br label %loop
-
-leave:
-  store atomic i64 0, ptr @busy release, align 8
-  br label %done
-
-done:
-  ret void
-}
-
-; In the child of a fork no other thread exists, whatever the parent's were in the middle of.
-define void @forget_workers() {
-  %bytes = mul i64 $MOST_THREADS, 128
-  call ptr @memset(ptr @seats, i32 0, i64 %bytes)
-  store i64 0, ptr @busy
-  store i64 1, ptr @ready
-  ret void
 }
