@@ -48,6 +48,15 @@ def _value(node, args, sizes):
             ]
             assert all((pick >= 0).all() for pick in picks)
             return args[0][np.ix_(*picks)]
+        case ir.Scan(name, axis):
+            return getattr(np, name).accumulate(args[0], axis, node.dtype)
+        case ir.Gather(axes):
+            grid, indices = np.indices(shape, sparse=True), iter(args[1:])
+            key = [
+                np.minimum(next(indices).astype("u8"), n - 1) if k is None else grid[k]
+                for k, n in zip(axes, args[0].shape, strict=True)
+            ]
+            return np.broadcast_to(args[0][tuple(key)], shape)
         case ir.Concat(axis):
             assert all(arg.dtype == node.dtype for arg in args)
             return np.concatenate(args, axis)

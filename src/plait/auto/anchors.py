@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from plait.base.sizes import Shape, Size, evaluate, product, symbols
 from plait.graph.indexing import computation
-from plait.graph.ir import Broadcast, Cast, Concat, Graph, Input, Map, Node, Reduce, Reshape, View
+from plait.graph.ir import (
+    Broadcast,
+    Cast,
+    Concat,
+    Gather,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reshape,
+    Scan,
+    View,
+)
 from plait.graph.ops import OPS
 from plait.graph.reductions import REDUCTIONS
 
 # Costs count vector instructions for each element.
 MEMORY_COST = 32  # of writing a value to main memory and reading it back
 KERNEL_COST = 500  # the most in one kernel: LLVM's time grows faster than the code
+_GATHER_COST = 12
 _DEEPEST_INDEX = 64
 SMALL = 1 << 15  # this many elements fit in a core's cache, and are not worth sharing out
 TYPICAL = SMALL + 1024  # an extent known only at run time: worth threads, and still a row that is cached
@@ -30,7 +44,8 @@ def elements(shape: Shape) -> int:
 
 def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Cone]:
     """The anchors, producers first. A value is stored if computing it twice costs over `store_cost`."""
-    anchors = {output.node for output in graph.outputs} | {n for n in graph.nodes if isinstance(n.op, Reduce)}
+    anchors = {output.node for output in graph.outputs} | _tables(graph)
+    anchors.update(node for node in graph.nodes if isinstance(node.op, Reduce | Scan))
     forks, repeats = _uses(graph, anchors)
     cones: dict[Node, Cone] = {}
     depths: dict[Node, int] = {}
@@ -65,7 +80,7 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
         if (excess := sum(cones[node].values()) - KERNEL_COST) > 0:
             relieve(node, excess)
             cones[node] = gather(node)
-        if isinstance(node.op, Map | Cast | Concat) and node not in anchors:
+        if isinstance(node.op, Map | Cast | Concat | Gather) and node not in anchors:
             repeat, total = repeats.get(node, 1), cost(node)
             per_row = total > 2 and any(isinstance(part.op, Reduce) for part in cones[node])
             per_table = total > 10 and repeat >= 4 and repeat * elements(node.shape) > SMALL
@@ -78,8 +93,20 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
     return {node: cones[node] for node in chosen}
 
 
+def _tables(graph: Graph) -> set[Node]:
+    """What gathers read, behind any views, unless it is an input or a number."""
+    tables = set()
+    for table in (node.args[0] for node in graph.nodes if isinstance(node.op, Gather)):
+        while isinstance(table.op, View):
+            table = table.args[0]
+        tables.add(table)
+    return {table for table in tables if table.args}
+
+
 def _own_cost(node: Node) -> int:
-    if isinstance(node.op, Map):
+    if isinstance(node.op, Gather):
+        return _GATHER_COST
+    if isinstance(node.op, Map | Scan):
         return OPS[node.op.name].cost
     if isinstance(node.op, Reduce):
         return REDUCTIONS[node.op.name].cost
@@ -108,7 +135,7 @@ def _uses(graph: Graph, anchors: set[Node]) -> tuple[set[Node], dict[Node, int]]
             if place.setdefault(arg, here) != here or (node in forks and isinstance(node.op, View)):
                 forks.add(arg)
             repeat = repeats.get(node, 1) if isinstance(node.op, View) and node not in anchors else 1
-            if isinstance(node.op, Map | Broadcast) and arg.shape != node.shape:
+            if isinstance(node.op, Map | Broadcast | Gather) and arg.shape != node.shape:
                 repeat *= elements(node.shape) // max(elements(arg.shape), 1)
             repeats[arg] = max(repeats.get(arg, 1), repeat)
     return forks, repeats

@@ -118,6 +118,10 @@ class Group:
         return sum({node: cost for m in self.members.values() for node, cost in m.cone.items()}.values())
 
     @cached_property
+    def tables(self) -> set[Node]:
+        return {table for member in self.members.values() for table in member.tables}
+
+    @cached_property
     def largest(self) -> Space:
         return max(self.members.values(), key=lambda member: member.size)
 

@@ -24,7 +24,7 @@ def rows_to_load_ahead(fusion: Graph, group: Group, tiling: Tiling) -> list[Node
     rows, length = volume(group.shared), volume(group.private[group.largest.node])
     if not tiling.outer or group.vector is not None or group.passes < 2 or rows < ROWS * ENOUGH_TASKS:
         return []
-    inputs = [node for node in fusion.inputs if _has_rows(node, rows, length)]
+    inputs = [node for node in fusion.inputs if _has_rows(node, rows, length) and node not in group.tables]
     row_bytes = sum(length * node.dtype.itemsize for node in inputs)
     fits = _SHORTEST_ROW <= row_bytes <= CACHE_BYTES // 2
     return inputs if fits and rows * row_bytes >= _LEAST_BYTES else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from plait.auto.anchors import elements
 from plait.auto.calls import as_blas_call, fuse_call, leaves_cores_to_blas
+from plait.auto.long_scans import split_long_scans
 from plait.auto.long_sums import split_long_sums
 from plait.auto.narrowing import narrow_factors
 from plait.auto.products import Fused, fuse_attention, fuse_product
@@ -39,6 +40,7 @@ class Partition:
 
 
 def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
+    graph = graph if gpu is None else split_long_scans(graph, gpu)
     if not any(isinstance(node.op, Contract | Call) for node in graph.nodes):
         graph = rewrite_for_speed(graph)
         orders = {output.node: output.order for output in graph.outputs}

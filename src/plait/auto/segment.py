@@ -13,7 +13,7 @@ from plait.base.dag import postorder
 from plait.base.sizes import Shape
 from plait.cuda.target import WARP, Gpu
 from plait.graph.indexing import domain
-from plait.graph.ir import Graph, Input, Node, Output, Reduce
+from plait.graph.ir import Graph, Input, Node, Output, Reduce, Scan
 
 ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 _MAX_MEMBERS = 24
@@ -135,6 +135,12 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
     """Why `space` is better off in another kernel than `group`, if it is."""
     if grown.cost > KERNEL_COST or len(grown.members) > _MAX_MEMBERS:
         return "one kernel for both would take too long to compile"
+    if not space.tables.isdisjoint(group.members):
+        return "it looks up elements anywhere in an earlier result"
+    if isinstance(space.node.op, Scan):
+        return "a cumulative operation begins a kernel"
+    if isinstance(next(iter(group.members)).op, Scan):
+        return None if related and _follows(group, space) else "only pointwise work follows a cumulative one"
     if grown.largest.size <= SMALL:
         return None
     if not related and group.twin(space) is None:
@@ -159,6 +165,18 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
         ):
             return "it needs all of a large earlier result at once"
     return None
+
+
+def _follows(group: Group, space: Space) -> bool:
+    """Whether it has the members' shape, and reads of them only the element at its own place."""
+    if isinstance(space.node.op, Reduce) or space.node.shape != group.largest.node.shape:
+        return False
+    return all(
+        index == sum(factor.symbol.size * factor.step for factor in space.factors if factor.dim == dim)
+        for read in space.reads
+        if read.node in group.members
+        for dim, index in enumerate(read.point)
+    )
 
 
 def _gpu_objection(grown: Group, gpu: Gpu) -> str | None:

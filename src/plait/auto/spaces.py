@@ -25,7 +25,15 @@ from plait.base.sizes import (
     substitute,
     symbols,
 )
-from plait.graph.indexing import Element, dimension_symbols, domain, operands, reach, result_dimensions
+from plait.graph.indexing import (
+    Element,
+    dimension_symbols,
+    domain,
+    is_gathered,
+    operands,
+    reach,
+    result_dimensions,
+)
 from plait.graph.ir import Graph, Input, Node, Reduce
 from plait.graph.reductions import REDUCTIONS
 
@@ -66,6 +74,11 @@ class Space:
     @property
     def size(self) -> int:
         return elements(domain(self.node))
+
+    @property
+    def tables(self) -> set[Node]:
+        """The arrays of which it may read any element, as the data decide."""
+        return {read.node for read in self.reads if is_gathered(read)}
 
     def along(self, factor: Factor, point: Shape) -> Size:
         """The index along one of its factors of the element of its value at `point`."""

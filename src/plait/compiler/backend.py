@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from plait.auto.gpu import gpu_schedule
 from plait.auto.heuristics import auto_schedule
+from plait.auto.scans import scan_of, scan_schedule
 from plait.base.sizes import Shape
 from plait.cpu.prefetch import lower_async, spread_prefetches
 from plait.cpu.target import Target
@@ -31,6 +32,8 @@ from plait.tiles.lower import lower_tiles
 
 
 def choose_schedule(fusion: Graph, target: Machine) -> Scheduler:
+    if (scan := scan_of(fusion)) is not None:
+        return scan_schedule(fusion, scan, target)
     if isinstance(target, Gpu):
         return gpu_schedule(fusion, target)
     return auto_schedule(fusion, target)

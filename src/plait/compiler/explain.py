@@ -10,7 +10,7 @@ from plait.auto.segment import Segment
 from plait.base.sizes import Size, product
 from plait.compiler.backend import choose_schedule
 from plait.compiler.script import format_script
-from plait.graph.ir import Call, Cast, Concat, Contract, Graph, Input, Library, Map, Node, Reduce, call_of
+from plait.graph.ir import Call, Graph, Input, Library, Node, View, call_of
 from plait.graph.printer import format_graph
 from plait.library.fusions import is_product, library_kernel
 from plait.runtime.targets import Machine
@@ -18,7 +18,9 @@ from plait.runtime.targets import Machine
 
 def explain(graph: Graph, segments: Sequence[Segment], target: Machine) -> str:
     work = [
-        node for node in graph.nodes if isinstance(node.op, Map | Cast | Reduce | Concat | Contract | Call)
+        node
+        for node in graph.nodes
+        if (node.args or isinstance(node.op, Call)) and not isinstance(node.op, View)
     ]
     fused = sum(_moved(part.fusion) for part in segments)
     apart = sum(_bytes(array) for node in work for array in {node, *node.args} if array.shape)

@@ -16,12 +16,14 @@ from plait.graph.ir import (
     Cast,
     Concat,
     Constant,
+    Gather,
     Graph,
     Input,
     Map,
     Node,
     Reduce,
     Reshape,
+    Scan,
     SizeValue,
     Slice,
     Transpose,
@@ -138,6 +140,17 @@ def _expression(node: Node, text: Mapping[Node, str]) -> str:
             return f"{args[0]}[{', '.join(map(_slice, starts, steps, node.shape, node.args[0].shape))}]"
         case Concat(axis):
             return f"np.concatenate([{', '.join(args)}], axis={axis})"
+        case Scan(name, axis):
+            return f"np.{name}.accumulate({args[0]}, axis={axis}, dtype={_dtype(node.dtype)})"
+        case Gather(axes):
+            indices, rank = iter(args[1:]), len(node.shape)
+            parts = [
+                next(indices)
+                if k is None
+                else f"np.arange({n})" + f"[:{', None' * (rank - 1 - k)}]" * (k < rank - 1)
+                for k, n in zip(axes, node.args[0].shape, strict=True)
+            ]
+            return f"{args[0]}[{', '.join(parts)}]"
     raise AssertionError("products and calls are not scheduled")
 
 

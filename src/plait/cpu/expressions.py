@@ -30,6 +30,7 @@ from plait.loops.expr import (
     Prim,
     Shuffle,
     Var,
+    displacements,
 )
 
 Name: TypeAlias = Symbol | Var | Buffer
@@ -205,14 +206,17 @@ class Evaluator:
     def _access(self, buffer: Buffer, index: Expr, mask: Expr | None, lanes: int) -> Access:
         b, element = self.b, ELEMENTS[U8 if buffer.dtype == BOOL else buffer.dtype]
         step: Size | Value
+        pointer, (index, added) = self.find(buffer), displacements(index)
+        for term in added:
+            pointer = b.offset(pointer, element, self.value(term))
         if isinstance(index, Index):
             shift = terms(index.base).get((), 0)
-            pointer = b.offset(self.find(buffer), element, self.indices.size(index.base - shift))
+            pointer = b.offset(pointer, element, self.indices.size(index.base - shift))
             pointer, step = b.offset(pointer, element, shift), index.stride if index.lanes > 1 else 0
         elif (at := self.value(index)).lanes == 1:
-            pointer, step = b.offset(self.find(buffer), element, at), 0
+            pointer, step = b.offset(pointer, element, at), 0
         else:
-            pointer, step = self.find(buffer), at
+            step = at
         active: Prefix | Value | None = None
         if isinstance(mask, Const):
             active = None if mask.value else Prefix(0)

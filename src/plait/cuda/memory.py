@@ -7,14 +7,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from plait.base.dtypes import SHORT_NAMES
-from plait.base.sizes import Poly, Size, terms
+from plait.base.sizes import Poly, Size, Symbol, terms
 from plait.cuda.expressions import Expressions, Library, Value
 from plait.cuda.indices import Indices
 from plait.cuda.ir import DeviceKernel
 from plait.cuda.module import Fact
 from plait.cuda.target import WIDEST_ACCESS
 from plait.cuda.text import Names, Text, bare, literal
-from plait.loops.expr import Buffer, Expr, Holds, Index, Intrinsic, Load, Prim, subexpressions
+from plait.loops.expr import (
+    Buffer,
+    Expr,
+    Holds,
+    Index,
+    Intrinsic,
+    Load,
+    Prim,
+    displacements,
+    index,
+    subexpressions,
+)
 from plait.loops.ir import Store
 
 _FACT_BITS = 63  # after that of the indices. More arrays than this share them
@@ -39,6 +50,18 @@ def _factors(mask: Expr | None) -> Iterator[Expr]:
 def _is_prefix(mask: Expr | None) -> bool:
     """Whether the lanes that it leaves on are the first ones."""
     return all(f.lanes == 1 or (isinstance(f, Holds) and f.stride == -1) for f in _factors(mask))
+
+
+def _as_ramp(at: Expr) -> Expr:
+    """For judging alignment only: the index of a table's row, with a symbol for the number of the row."""
+    ramp, added = displacements(at)
+    if not added or not isinstance(ramp, Index):
+        return at
+    base = ramp.base
+    for k, term in enumerate(added):
+        step = term.args[1] if isinstance(term, Prim) and term.name == "mul" else None
+        base += Symbol(f"@{k}").size * (step.base if isinstance(step, Index) else 1)
+    return index(base, ramp.stride, ramp.lanes)
 
 
 class Memory(Expressions):
@@ -126,7 +149,8 @@ class Memory(Expressions):
         kind, zero = SHORT_NAMES[buffer.dtype], literal(0, buffer.dtype)
         plain = all(not isinstance(node, Load) for node in subexpressions(*expr.args))
         pure = plain and buffer.memory == "input"
-        width = self.width(buffer, at, expr.lanes) if buffer.memory != "local" and _is_prefix(mask) else 1
+        ramp = _as_ramp(at)
+        width = self.width(buffer, ramp, expr.lanes) if buffer.memory != "local" and _is_prefix(mask) else 1
         lanes: list[str] = []
         for first in range(0, expr.lanes, width):
             if buffer.memory == "local":
@@ -134,7 +158,7 @@ class Memory(Expressions):
             elif width == 1:
                 text = f"load({self.pointer(buffer, at, first)})"
             else:
-                access = f"load_vector<{width}, {self.aligned(buffer, at, width)}>"
+                access = f"load_vector<{width}, {self.aligned(buffer, ramp, width)}>"
                 text = f"{access}({self.pointer(buffer, at, first)}{self.count(mask, first, width)})"
                 pack = self.text.constant("auto", text, pure=pure)
                 lanes += [f"{pack}.lane[{k}]" for k in range(width)]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import NamedTuple
 
 from plait.base.dag import postorder
-from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, divide, dot, modulo
+from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, divide, dot, modulo, symbols
 from plait.graph.ir import (
     Broadcast,
     Concat,
     Contract,
+    Gather,
     Map,
     Node,
     Operation,
@@ -21,6 +22,8 @@ from plait.graph.ir import (
     Transpose,
 )
 from plait.graph.reductions import REDUCTIONS
+
+_GATHERED = "@"  # begins the name of a symbol that stands for an index in the data
 
 
 class Element(NamedTuple):
@@ -64,6 +67,11 @@ def operands(op: Operation, args: tuple[Node, ...], at: Element) -> list[Element
         case Contract():  # the point ends with the index that is summed over
             whole = (*shape, args[0].shape[-1])
             return [Element(arg, _stretched(arg.shape, whole, index), guards) for arg in args]
+        case Gather(axes):
+            unknown = iter(gathered_symbols(axes, args[0], at))
+            point = tuple(next(unknown).size if k is None else index[k] for k in axes)
+            indices = [Element(arg, _stretched(arg.shape, shape, index), guards) for arg in args[1:]]
+            return [Element(args[0], point, guards), *indices]
         case Reshape():
             index = _reshaped(args[0].shape, shape, index)
         case Transpose(order):
@@ -79,6 +87,18 @@ def operands(op: Operation, args: tuple[Node, ...], at: Element) -> list[Element
                 pieces.append(Element(arg, (*index[:axis], i, *index[axis + 1 :]), guards + own))
             return pieces
     return [Element(arg, index, guards) for arg in args]
+
+
+def gathered_symbols(axes: tuple[int | None, ...], table: Node, at: Element) -> list[Symbol]:
+    """What stands for each index of a gather. No loop has these, so no proof can rest on their values."""
+    taken = {symbol.name for symbol in symbols(*at.point, *at.guards)}
+    fresh = (name for k in count() if (name := f"{_GATHERED}{k}") not in taken)
+    return [Symbol(next(fresh), 0, n) for k, n in zip(axes, table.shape, strict=True) if k is None]
+
+
+def is_gathered(element: Element) -> bool:
+    """Whether the data decide which element it is."""
+    return any(symbol.name.startswith(_GATHERED) for symbol in symbols(*element.point))
 
 
 def viewed(view: Node, point: Shape) -> Shape:

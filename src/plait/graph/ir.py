@@ -105,6 +105,25 @@ class Concat:
 
 
 @dataclass(frozen=True, slots=True)
+class Gather:
+    """Elements of the first argument, the table. Each of its axes follows the node's axis that `axes` names.
+
+    Where that is `None`, the next argument gives the index: int64, and broadcast to the node's shape. Such an
+    axis is not empty, and any index outside it stands for its last element. Raising is the tracer's business.
+    """
+
+    axes: tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """The running results of a row of `ops.OPS` along `axis`, each rounded to the argument's dtype."""
+
+    name: str
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
 class Contract:
     """Every matrix product: the sum over the last axis of `a * b`, whose other axes broadcast.
 
@@ -153,7 +172,9 @@ class Call:
 
 
 View: TypeAlias = Broadcast | Reshape | Transpose | Slice
-Operation: TypeAlias = Input | Constant | SizeValue | Map | Cast | Reduce | View | Concat | Contract | Call
+Operation: TypeAlias = (
+    Input | Constant | SizeValue | Map | Cast | Reduce | Scan | View | Concat | Gather | Contract | Call
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

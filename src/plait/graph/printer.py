@@ -9,12 +9,14 @@ from plait.graph.ir import (
     Concat,
     Constant,
     Contract,
+    Gather,
     Graph,
     Input,
     Map,
     Node,
     Output,
     Reduce,
+    Scan,
     SizeValue,
     Slice,
     Transpose,
@@ -75,4 +77,8 @@ def _attributes(node: Node) -> list[str]:
             return [routine.name] + [f"result={index}"] * (len(results) > 1)
         case Concat(axis):
             return [f"axis={axis}"]
+        case Scan(name, axis):
+            return [name, f"axis={axis}"]
+        case Gather(axes):
+            return [f"axes=[{','.join('*' if k is None else str(k) for k in axes)}]"]
     return []

@@ -180,3 +180,20 @@ REDUCTIONS: dict[str, Reduction] = {
         _WELFORD,
     )
 }
+
+
+SCANS: dict[str, Callable[[DType], Number]] = {
+    "add": lambda dtype: -0.0,  # 0.0 would change the sign of a leading -0.0
+    "multiply": lambda dtype: 1,
+    "maximum": _least,
+    "minimum": _greatest,
+    "fmax": lambda dtype: math.nan if dtype in FLOATS else _least(dtype),
+    "fmin": lambda dtype: math.nan if dtype in FLOATS else _greatest(dtype),
+    "logical_and": _greatest,
+    "logical_or": _least,
+    "logical_xor": _least,
+    "bitwise_and": lambda dtype: -1,
+    "bitwise_or": lambda dtype: 0,
+    "bitwise_xor": lambda dtype: 0,
+}
+"""The associative operations that a `Scan` may repeat, each with what leaves the first element as it is."""

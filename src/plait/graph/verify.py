@@ -10,18 +10,20 @@ from plait.graph.ir import (
     Cast,
     Concat,
     Contract,
+    Gather,
     Graph,
     Input,
     Map,
     Node,
     Reduce,
     Reshape,
+    Scan,
     Slice,
     Transpose,
 )
 from plait.graph.ops import OPS
 from plait.graph.printer import format_type, op_name
-from plait.graph.reductions import REDUCTIONS
+from plait.graph.reductions import REDUCTIONS, SCANS
 from plait.loops.verify import MalformedError, require
 
 
@@ -82,8 +84,20 @@ def _fits(node: Node) -> bool:
             result = b.dtype == node.dtype or (b.dtype in HALVES and node.dtype == F32)
             dtypes = result and (a.dtype == b.dtype or softmax is not None)
             return ranks and stretch and dtypes and _may_equal(a.shape[-1], b.shape[-1])
+        case Gather(axes), (table, *indices):
+            return (
+                table.dtype == node.dtype
+                and (len(axes), axes.count(None)) == (len(table.shape), len(indices))
+                and all(arg.dtype == I64 and _stretches(arg.shape, shape) for arg in indices)
+                and all(
+                    n != 0 if k is None else _may_equal(n, shape[k])
+                    for k, n in zip(axes, table.shape, strict=True)
+                )
+            )
         case _, args if any(arg.dtype != node.dtype for arg in args):
             return False
+        case Scan(name, axis), (arg,):
+            return name in SCANS and 0 <= axis < len(shape) and _same(arg.shape, shape)
         case Broadcast(), (arg,):
             return _stretches(arg.shape, shape)
         case Reshape(), (arg,):

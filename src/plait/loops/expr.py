@@ -301,6 +301,15 @@ def holds(base: Size, stride: Size = 0, lanes: int = 1) -> Expr:
     return Holds(BOOL, lanes, (), base, stride)
 
 
+def displacements(at: Expr) -> tuple[Expr, list[Expr]]:
+    """An index without the one-lane terms that were added to it last, and those. A table's row has them."""
+    terms = []
+    while isinstance(at, Prim) and at.name == "add" and at.args[1].lanes == 1 < at.lanes:
+        at, term = at.args
+        terms.append(term)
+    return at, terms
+
+
 def load(buffer: Buffer, at: Expr, mask: Expr | None = None) -> Load:
     args = (at,) if mask is None else (at, mask)
     return Load(buffer.dtype, max(arg.lanes for arg in args), args, buffer)

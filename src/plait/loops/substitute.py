@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
 
 from plait.base import sizes
-from plait.base.dtypes import BOOL
-from plait.base.sizes import Size, Symbol
-from plait.loops.expr import Buffer, Const, Expr, Holds, Index, Load, Prim, const, holds, index, load, rewrite
+from plait.base.dtypes import BOOL, I64
+from plait.base.sizes import Apply, Atom, Size, Symbol
+from plait.loops.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Holds,
+    Index,
+    Load,
+    Prim,
+    const,
+    holds,
+    index,
+    load,
+    prim,
+    rewrite,
+    select,
+)
 from plait.loops.ir import (
     Accumulate,
     Allocate,
@@ -89,6 +104,50 @@ def substitute(block: Block, values: Mapping[Symbol, Size]) -> Block:
         return tuple(result)
 
     return visit(block)
+
+
+def written_out(size: Size, direct: Callable[[Size], Expr | None]) -> Expr:
+    """A size in int64 arithmetic, down to the parts that `direct` has an expression for, such as symbols."""
+
+    def factor(atom: Atom) -> Expr:
+        if not isinstance(atom, Apply):
+            return written_out(atom.size, direct)
+        left, right = written_out(atom.left, direct), written_out(atom.right, direct)
+        if atom.op in ("min", "max"):
+            return prim(atom.op, left, right)
+        right = prim("max", right, 1)
+        quotient = (left if sizes.at_most(0, atom.left) else select(left < 0, left - right + 1, left)) / right
+        return quotient if atom.op == "//" else left - quotient * right
+
+    if (found := direct(size)) is not None:
+        return found
+    total: Expr = const(0, I64)
+    for monomial, coefficient in sizes.terms(size).items():
+        term: Expr = const(coefficient, I64)
+        for atom in monomial:
+            term = term * factor(atom)
+        total = total + term
+    return total
+
+
+def with_values(root: Expr, values: Mapping[Symbol, Expr]) -> Expr:
+    """A one-lane expression with int64 values in the place of symbols. `displacements` knows its indices."""
+
+    def direct(size: Size) -> Expr | None:
+        present = [symbol for symbol in values if symbol in sizes.symbols(size)]
+        if not present:
+            return index(size)
+        if (line := sizes.linear(size, present[0])) is None:
+            return None
+        return written_out(line[1], direct) + values[present[0]] * written_out(line[0], direct)
+
+    def rule(expr: Expr) -> Expr:
+        if not isinstance(expr, Index | Holds) or sizes.symbols(expr.base).isdisjoint(values):
+            return expr
+        number = written_out(expr.base, direct)
+        return number if isinstance(expr, Index) else number >= 0
+
+    return rewrite(root, rule, {})
 
 
 def relocate(block: Block, places: Mapping[Buffer, tuple[Buffer, Size]]) -> Block:

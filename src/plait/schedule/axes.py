@@ -132,6 +132,10 @@ def sources(origin: Origin) -> tuple[Origin, ...]:
     return ()
 
 
+def derives_from(origin: Origin, dim: Dim) -> bool:
+    return origin == dim or any(derives_from(source, dim) for source in sources(origin))
+
+
 def translate(origin: Origin, dims: Mapping[Dim, Dim]) -> Origin | None:
     """The same splits and merges of the corresponding dimensions, if each has one."""
     match origin:

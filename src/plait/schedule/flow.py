@@ -19,11 +19,11 @@ from plait.graph.indexing import (
     reach,
     result_dimensions,
 )
-from plait.graph.ir import Constant, Graph, Input, Node, Operation, Reduce, SizeValue
+from plait.graph.ir import Constant, Graph, Input, Node, Operation, Reduce, Scan, SizeValue
 from plait.graph.printer import names, op_name
 from plait.graph.reductions import REDUCTIONS
 from plait.loops.expr import Memory
-from plait.schedule.axes import Axis, Dim, Indices, derive, loop_index, resolve, translate
+from plait.schedule.axes import Axis, Dim, Indices, derive, derives_from, loop_index, resolve, translate
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +59,13 @@ class Nest:
     @property
     def first_reduced(self) -> int:
         return next((k for k, axis in enumerate(self.axes) if axis.reduced), len(self.axes))
+
+    @property
+    def scanned(self) -> list[int]:
+        """The loops along a scan's axis. `auto/scans.py` keeps them serial, in order, and unmerged."""
+        if not isinstance(op := self.op, Scan):
+            return []
+        return [k for k, axis in enumerate(self.axes) if derives_from(axis.origin, self.dims[op.axis])]
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:

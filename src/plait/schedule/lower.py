@@ -8,16 +8,28 @@ from types import MappingProxyType
 
 from plait import elementary
 from plait.base.dag import postorder
-from plait.base.dtypes import DType
+from plait.base.dtypes import I64, U64, DType
 from plait.base.sizes import Shape, Size, Symbol, as_atom, at_most, dense_strides, dot, product, substitute
 from plait.graph.constants import constant_value
 from plait.graph.formulas import widen
-from plait.graph.indexing import Element, piece_starts, result_dimensions
-from plait.graph.ir import Cast, Concat, Constant, Input, Map, Node, Reduce, SizeValue, free_symbols
+from plait.graph.indexing import Element, gathered_symbols, piece_starts, result_dimensions
+from plait.graph.ir import (
+    Cast,
+    Concat,
+    Constant,
+    Gather,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    SizeValue,
+    free_symbols,
+)
 from plait.graph.ops import scalar_form
 from plait.graph.ranges import shifted_axes
-from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN, Reduction
-from plait.loops.expr import Buffer, Expr, Memory, holds, index, load, select
+from plait.graph.reductions import REDUCTIONS, SCANS, SHORT_CHAIN, Reduction
+from plait.loops.expr import Buffer, Expr, Memory, const, holds, index, load, prim, select
 from plait.loops.ir import (
     Accumulate,
     Block,
@@ -35,7 +47,7 @@ from plait.loops.ir import (
 )
 from plait.loops.passes.bound import guarded
 from plait.loops.passes.unroll import MAX_TRIPS
-from plait.loops.substitute import both, fold, live
+from plait.loops.substitute import both, fold, live, with_values
 from plait.schedule.axes import Part, loop_index, loop_variable, resolve
 from plait.schedule.circular import settle, versions_of
 from plait.schedule.flow import Flow, Nest
@@ -148,6 +160,9 @@ class Lowering:
             size = extent_of(nest, self.kept(node, nest.first_reduced))
             self.accumulators[node] = buffers(f"{nest.name}_acc", state * leads, "local", size)
             dtypes = state * leads if nest.partial else dtypes
+        elif isinstance(nest.op, Scan):
+            size = extent_of(nest, self.beside_scan(node))
+            self.accumulators[node] = buffers(f"{nest.name}_acc", dtypes, "local", size)
         if room := self.room(node, sum(dtype.itemsize for dtype in dtypes)):
             self.scratch[node] = buffers(nest.name + "_copy" * (node in self.arguments), dtypes, *room)
 
@@ -175,11 +190,19 @@ class Lowering:
         axes = self.flow[node].axes
         return [k for k in range(position, len(axes)) if not axes[k].reduced]
 
+    def beside_scan(self, node: Node) -> list[int]:
+        """The loops inside a scan's first own one, whose iterations each carry a value of their own."""
+        own = self.flow[node].scanned
+        return [k for k in self.kept(node, own[0]) if k not in own]
+
     def in_scratch(self, node: Node, place: Shape | None = None) -> Size:
         return offset_of(self.flow[node], self.kept(node, self.flow[node].store), place)
 
     def in_accumulator(self, node: Node) -> Expr:
         return index(offset_of(self.flow[node], self.kept(node, self.flow[node].first_reduced)))
+
+    def in_carried(self, node: Node) -> Expr:
+        return index(offset_of(self.flow[node], self.beside_scan(node)))
 
     def predicates(self, node: Node, skip_reduced: bool = False) -> list[Size]:
         """What is negative where the loops reach past the stage's elements."""
@@ -209,6 +232,9 @@ class Lowering:
         versions = set(versions_of(self.flow, item.body, depth + 1).values())
         pipeline = Pipeline(max(versions), tuple(max(versions) - n for n in versions)) if versions else None
         body: list[Statement] = []
+        for node in (node for node in item.stages if self.flow[node].scanned[:1] == [depth]):
+            scratch += self.accumulators[node]
+            body += self.start_scan(node)
         for siblings in nests:
             body += self.start(siblings)
         body += self.loop(item.stages[0], depth, self.block(item.body, depth + 1), pipeline)
@@ -235,6 +261,15 @@ class Lowering:
         for depth in reversed(range(nest.first_reduced, len(nest.axes))):
             if not nest.axes[depth].reduced:
                 body = self.loop(node, depth, body)
+        return body
+
+    def start_scan(self, node: Node) -> Block:
+        nest = self.flow[node]
+        assert isinstance(nest.op, Scan)
+        at, neutral = self.in_carried(node), const(SCANS[nest.op.name](node.dtype), node.dtype)
+        body: Block = (Store(self.accumulators[node][0], at, neutral, None, node.line),)
+        for depth in reversed(self.beside_scan(node)):
+            body = self.loop(node, depth, body)
         return body
 
     def initialise(self, node: Node) -> Block:
@@ -268,7 +303,14 @@ class Lowering:
         nest = self.flow[node]
         point = nest.point()
         reads = self.flow.direct_reads(node)
-        if not isinstance(nest.op, Reduce):
+        if isinstance(nest.op, Scan):
+            (carried,), at = self.accumulators[node], self.in_carried(node)
+            value = scalar_form(nest.op.name, (load(carried, at), *self.evaluate(node, reads)), node.dtype)
+            body: Block = (
+                Store(carried, at, value, None, node.line),
+                *self.store(node, (load(carried, at),)),
+            )
+        elif not isinstance(nest.op, Reduce):
             here = Element(node, tuple(symbol.size for symbol in nest.symbols))
             body = self.store(node, (self.apply(here, self.evaluate(node, reads), point),))
         elif not self.accumulators[node]:
@@ -336,7 +378,15 @@ class Lowering:
             case Concat(axis):
                 starts = piece_starts(nest.args, axis)
                 return _pick(args, 0, lambda k: holds(substitute(element.point[axis] - starts[k], point)))
+            case Gather(axes):
+                unknown = zip(gathered_symbols(axes, nest.args[0], element), args[1:], strict=True)
+                return with_values(args[0], {s: _limited(at, s.limit or 0) for s, at in unknown})
         return args[0]
+
+
+def _limited(at: Expr, extent: Size) -> Expr:
+    """Unsigned, a negative index is beyond the end too."""
+    return prim("min", at.cast(U64), index(extent - 1).cast(U64)).cast(I64)
 
 
 def _pick(pieces: list[Expr], first: int, reached: Callable[[int], Expr]) -> Expr:

@@ -41,7 +41,7 @@ def _access(group: Group, space: Space, node: Node) -> Access | None:
     element = Element(node, tuple(point))
     while isinstance(element.node.op, View) and element.node not in group.members:
         (element,) = operands(element.node.op, element.node.args, element)
-    if not isinstance(element.node.op, Input):
+    if not isinstance(element.node.op, Input) or element.node in group.tables:
         return None
     address = dot(element.point, element.node.op.strides)
     return Access(element.node, address, 0) if symbols(address) >= {f.symbol for f in space.factors} else None

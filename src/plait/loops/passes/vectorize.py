@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from plait.base.dtypes import BOOL, I64
-from plait.base.sizes import Apply, Atom, Size, Symbol, at_most, linear, symbols, terms
+from plait.base.sizes import Size, Symbol, at_most, linear, symbols
 from plait.loops.expr import (
     Buffer,
     Const,
@@ -17,13 +17,12 @@ from plait.loops.expr import (
     holds,
     index,
     load,
-    prim,
     rewrite,
     select,
     shuffle,
 )
 from plait.loops.ir import Accumulate, Allocate, Block, Fold, For, If, State, Statement, Store, map_blocks
-from plait.loops.substitute import both, fold, live
+from plait.loops.substitute import both, fold, live, written_out
 
 
 def vectorize(block: Block) -> Block:
@@ -147,25 +146,11 @@ class _Lanes:
         return fold(load(buffer, at, mask))
 
     def integer(self, size: Size) -> Expr:
-        if (line := linear(size, self.var)) is not None:
-            return index(line[1], line[0], self.lanes)
-        total: Expr = const(0, I64)
-        for monomial, coefficient in terms(size).items():
-            term: Expr = const(coefficient, I64)
-            for atom in monomial:
-                term = term * self.atom(atom)
-            total = total + term
-        return total
+        def ramp(part: Size) -> Expr | None:
+            line = linear(part, self.var)
+            return None if line is None else index(line[1], line[0], self.lanes)
 
-    def atom(self, atom: Atom) -> Expr:
-        if not isinstance(atom, Apply):
-            return self.integer(atom.size)
-        left, right = self.integer(atom.left), self.integer(atom.right)
-        if atom.op in ("min", "max"):
-            return prim(atom.op, left, right)
-        right = prim("max", right, 1)
-        quotient = (left if at_most(0, atom.left) else select(left < 0, left - right + 1, left)) / right
-        return quotient if atom.op == "//" else left - quotient * right
+        return written_out(size, ramp)
 
 
 def _within(buffer: Buffer, at: Expr) -> bool:
