@@ -80,7 +80,7 @@ def _one_pass_serves(calls: Sequence[Fused]) -> bool:
 def as_blas_call(storage: Storage, node: Node) -> Fused | None:
     """The products at which BLAS is faster, if it can read their matrix in place."""
     (loops, point), k = axis_symbols(node.shape), Symbol("k", 0, node.args[0].shape[-1])
-    if node.dtype not in (F32, F64) or len(loops) not in (1, 2) or symbols(*node.shape, k.limit or 0):
+    if node.args[0].dtype not in (F32, F64) or len(loops) not in (1, 2) or symbols(*node.shape, k.limit or 0):
         return None
     i, rows, terms = loops[0], guess(loops[0].limit or 0), guess(k.limit or 0)
     a, b = map(

@@ -18,6 +18,7 @@
 @observer = external global ptr  ; observe.py's; null unless a profile is open
 
 @ndarray = external global i8
+@int_type = external global i8
 @byte_dtype = external global i8
 @type_error = external global i8
 @wrong_count = private constant [37 x i8] c"wrong number of inputs for this plan\00"
@@ -142,25 +143,40 @@ fail:
   ret ptr null
 }
 
-; Notes each input's data pointer, and returns how many elements they have.
+; Notes each input's data pointer, and returns how many elements they have. An int is a bare address.
 define internal i64 @read_inputs(ptr %arguments, i64 %count, ptr %bases) {
 entry:
   br label %loop
 
 loop:
-  %i = phi i64 [ 0, %entry ], [ %next, %body ]
-  %elements = phi i64 [ 0, %entry ], [ %more, %body ]
+  %i = phi i64 [ 0, %entry ], [ %next, %note ]
+  %elements = phi i64 [ 0, %entry ], [ %more, %note ]
   %end = icmp eq i64 %i, %count
   br i1 %end, label %done, label %body
 
 body:
   %array.at = getelementptr ptr, ptr %arguments, i64 %i
   %array = load ptr, ptr %array.at
+  %type.at = getelementptr i8, ptr %array, i64 $TYPE_OFFSET
+  %type = load ptr, ptr %type.at
+  %bare = icmp eq ptr %type, @int_type
+  br i1 %bare, label %from.int, label %from.array
+
+from.int:
+  %address = call ptr @PyLong_AsVoidPtr(ptr %array)
+  br label %note
+
+from.array:
   %data.at = getelementptr i8, ptr %array, i64 $DATA_OFFSET
   %data = load ptr, ptr %data.at
+  %own = call i64 @PyArray_Size(ptr %array)
+  br label %note
+
+note:
+  %pointer = phi ptr [ %address, %from.int ], [ %data, %from.array ]
+  %size = phi i64 [ $TINY_ELEMENTS, %from.int ], [ %own, %from.array ]
   %base = getelementptr ptr, ptr %bases, i64 %i
-  store ptr %data, ptr %base
-  %size = call i64 @PyArray_Size(ptr %array)
+  store ptr %pointer, ptr %base
   %more = add i64 %elements, %size
   %next = add i64 %i, 1
   br label %loop

@@ -28,6 +28,7 @@ _CONSTANTS = {
     **memory.CONSTANTS,
     **threads.CONSTANTS,
     "DATA_OFFSET": object.__basicsize__,  # The data pointer is the first field of an array.
+    "TYPE_OFFSET": object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),  # the last field of any object
     "TINY_ELEMENTS": 2048,  # A call that touches no more is over before another thread could take the GIL.
 }
 
@@ -73,7 +74,7 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({}), align
     bases = {slot: base for base, slot in enumerate((*range(plan.inputs), *results))}
     temporaries = {slot: layout.bytes for slot, layout in made.items() if slot not in bases}
     offsets, scratch = memory.pack(temporaries, [launch.slots for launch in plan.launches])
-    _check_possible(scratch, "the temporaries")
+    check_possible(scratch, "the temporaries")
 
     outputs: list[int] = []
     for slot in results:
@@ -95,8 +96,7 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({}), align
     elements = min(sum(layout.elements for layout in made.values()), _CONSTANTS["IMPOSSIBLE_BYTES"])
     elements += (_CONSTANTS["TINY_ELEMENTS"] + 1) * any(launch.long for launch in steps)
     head = [plan.inputs, len(results), table(outputs), len(plan.launches), table(launches)]
-    # The builtin keeps this tuple, and with it the tables, the dtypes and the kernels' code.
-    run = (_bind or _start())((table([*head, widest, scratch, elements]), tables, plan))
+    run = builtin(table([*head, widest, scratch, elements]), tables, plan)
     if results == plan.outputs:
         return run
     picks = [bases[slot] for slot in plan.outputs]
@@ -108,6 +108,11 @@ def runner(plan: Plan, sizes: Mapping[Symbol, int] = MappingProxyType({}), align
     return run_and_pick
 
 
+def builtin(address: int, tables: object, plan: Plan) -> Runner:
+    """The launcher for the %Plan at this address. It keeps the tables, the dtypes and the kernels' code."""
+    return (_bind or _start())((address, tables, plan))
+
+
 class _Layout:
     """An allocation in plain numbers. `strides` are in bytes, and empty for C order."""
 
@@ -116,14 +121,14 @@ class _Layout:
         self.shape = [evaluate(size, sizes) for size in allocation.shape]
         self.elements = math.prod(self.shape)
         self.bytes = self.elements * self.dtype.itemsize
-        _check_possible(self.bytes, f"an array of shape {tuple(self.shape)}")
+        check_possible(self.bytes, f"an array of shape {tuple(self.shape)}")
         self.strides: list[int] = []
         if self.elements and allocation.order != tuple(range(len(self.shape))):
             steps = dense_strides(tuple(self.shape), allocation.order)
             self.strides = [evaluate(step, sizes) * self.dtype.itemsize for step in steps]
 
 
-def _check_possible(size: int, what: str) -> None:
+def check_possible(size: int, what: str) -> None:
     if size >= _CONSTANTS["IMPOSSIBLE_BYTES"]:
         raise MemoryError(f"cannot allocate {size:,} bytes for {what}")
 
@@ -148,7 +153,7 @@ def _start() -> Callable[[tuple[object, ...]], Runner]:
     global _bind
     with native.lock:
         if _bind is None:
-            objects = {"byte_dtype": id(U8), "type_error": id(TypeError)}
+            objects = {"byte_dtype": id(U8), "int_type": id(int), "type_error": id(TypeError)}
             imports = {
                 **_numpy_functions(),
                 **objects,

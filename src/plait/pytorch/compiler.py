@@ -1,0 +1,145 @@
+"""The back end. AOTAutograd gives graphs of ATen's operations, and each becomes regions and what is left."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+
+from plait.base.errors import TraceError
+from plait.program import checked_target, default_target
+from plait.pytorch import report as reporting
+from plait.pytorch.cutting import Cut, cut
+from plait.pytorch.metadata import SYMBOLIC, TORCH_DTYPES, value_of
+from plait.pytorch.region import Region
+from plait.pytorch.report import Report
+from plait.pytorch.translate import Translator
+from plait.runtime.addressed import evaluator
+
+DECOMPOSED = """
+    addcdiv addcmul lerp celu elu hardsigmoid hardswish leaky_relu log_sigmoid_forward mish softplus threshold
+    glu nan_to_num logsumexp mse_loss roll nll_loss_forward
+    elu_backward gelu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
+    log_sigmoid_backward mish_backward mse_loss_backward sigmoid_backward silu_backward softplus_backward
+    tanh_backward threshold_backward _softmax_backward_data _log_softmax_backward_data select_backward
+    slice_backward native_batch_norm_backward native_dropout_backward native_group_norm_backward
+    native_layer_norm_backward
+""".split()  # noqa: SIM905
+"""PyTorch's own decompositions turn these into rows of the table. All else stays whole."""
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(..., backend="plait")` calls. Every `mode` gives the same code.
+
+    The option "target" names one of Plait's targets. With "strict", an operation that would be left to
+    PyTorch is a `TraceError`.
+    """
+    options = dict(options or {})
+    target = checked_target(options.pop("target")) if "target" in options else default_target()
+    compile_as = partial(compile_aten, target=target, strict=bool(options.pop("strict", False)))
+    if options:
+        warnings.warn(
+            f'Plait has the options "target" and "strict", and ignores {sorted(options)}', stacklevel=2
+        )
+    return aot_autograd(
+        inference_compiler=partial(compile_as, kind="inference"),
+        fw_compiler=partial(compile_as, kind="forward"),
+        bw_compiler=partial(compile_as, kind="backward"),
+        decompositions=decompositions(),
+    )(module, example_inputs)
+
+
+def compile_aten(
+    module: fx.GraphModule, example_inputs: object, *, kind: str, target: str, strict: bool = False
+) -> Callable[[list[Any]], Any]:
+    """A function of the list of the graph's inputs. It empties the list, so that each can be freed early."""
+    translator, report = Translator(module.graph, target), Report(kind)
+    steps = cut(module.graph, translator)
+    for step in steps:
+        if isinstance(step, Cut):
+            work = [node for node in step.nodes if node.target is not operator.getitem]
+            report.fused.update(str(node.target) for node in work)
+        elif (step.target is not operator.getitem and not isinstance(value_of(step), SYMBOLIC)) or hasattr(
+            step.target, "_schema"
+        ):
+            report.left[str(step.target), translator.left[step]] += 1
+    if strict and report.left:
+        name, reason = next(iter(report.left))
+        raise TraceError(f"{name} would be left to PyTorch: {reason}", None, 'Leave out the option "strict".')
+    forward = fx.GraphModule(module, _assembled(module.graph, steps, translator, report)).forward
+    reporting.recent.append(report)
+    reporting.log.info("%s", report)
+
+    def run(inputs: list[Any]) -> Any:
+        return forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _assembled(
+    old: fx.Graph, steps: Sequence[Cut | fx.Node], translator: Translator, report: Report
+) -> fx.Graph:
+    graph, metadata = fx.Graph(), translator.metadata
+    given = graph.placeholder("inputs")
+    inputs = old.find_nodes(op="placeholder")
+    new = {node: graph.call_function(operator.getitem, (given, k)) for k, node in enumerate(inputs)}
+    graph.call_method("clear", (given,))
+    sizes = tuple(
+        graph.call_method(method, (new[node], axis)) if method else new[node]
+        for node, method, axis, _ in metadata.sources.values()
+    )
+
+    def value(node: fx.Node) -> fx.Node:
+        """Views, sizes and constants are made where they are first needed."""
+        if node not in new:
+            if (size := metadata.size_of(node)) is None:
+                new[node] = graph.node_copy(node, value)
+            else:
+                new[node] = graph.call_function(
+                    _named(evaluator(list(metadata.sources), size), "size"), sizes
+                )
+        return new[node]
+
+    def tensor(node: fx.Node) -> fx.Node:
+        if not isinstance(value_of(node), SYMBOLIC):
+            return value(node)
+        options = {"dtype": TORCH_DTYPES[translator.layout(node).dtype], "device": "cpu"}
+        return graph.call_function(torch.tensor, (value(node),), options)
+
+    for step in steps:
+        if isinstance(step, Cut):
+            region = Region(step, translator, report)
+            call = graph.call_function(_named(region, region.name), (list(map(tensor, step.inputs)), sizes))
+            new |= {
+                node: graph.call_function(operator.getitem, (call, k)) for k, node in enumerate(step.outputs)
+            }
+        else:
+            value(step)
+    graph.output(fx.node.map_arg(old.output_node().args[0], value))
+    return graph
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """The generated code calls it by this name, which tracebacks then show."""
+    named = partial(function)
+    vars(named).update(__name__=name, __qualname__=name, __module__=__name__)
+    return named
