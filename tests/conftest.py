@@ -7,7 +7,7 @@ import pytest
 PORTABLE = {
     "async", "attention", "calling", "capture", "circular_buffer", "compute_with", "elementary",
     "fallback", "fusion", "kernel_calls", "kernel_mistakes", "lang_control", "lang_tiles", "ops", "pipelines",
-    "pitfalls", "products", "program", "random_graphs", "random_kernels", "random_pipelines",
+    "mutation", "pitfalls", "products", "program", "random_graphs", "random_kernels", "random_pipelines",
     "random_schedules", "rewrites", "schedule_auto", "schedule_cases", "schedule_rules", "welford",
 }  # fmt: skip
 

@@ -234,16 +234,6 @@ def test_store_that_the_function_hides_from_the_tracer():
     assert log == [1, 1, 1]
 
 
-def test_captured_array_is_changed_in_place():
-    total = np.zeros((2, 3))
-
-    def f(x):
-        total[...] += x
-        return total * 1
-
-    assert_same(falls_back(f, X, match="total"), [X, X * 2, X * 3])
-
-
 def test_argument_is_untouched_by_the_attempt():
     def f(x):
         x += 1

@@ -165,7 +165,7 @@ def test_warnings_cannot_be_recorded():
 @pytest.mark.parametrize(
     ("function", "match"),
     [
-        (lambda x: scipy.special.softmax(x), r"in scipy's `softmax`.*\n  test_substitutes.py:.*softmax\(x\)"),
+        (lambda x: scipy.special.lmbda(1, x[0, 0]), r"in scipy's `lmbda`.*\n  test_substitutes.py:.*lmbda"),
         (lambda x: logging.getLogger("a").error("b"), r"in logging's `getLogger`.*\n  test_substitutes.py"),
     ],
 )

@@ -176,7 +176,7 @@ def test_augmented_assignment_keeps_shape_and_dtype(other):
 
 def test_a_constant_is_read_when_it_is_used():
     def fn(x):
-        weights = np.zeros(3, "f4")
+        weights = np.arange(3, dtype="f4")
         first = x + weights
         weights[1] = 5
         return first, x + weights, x * weights

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tracing import agree, call, cases, sample, trace
+from tracing import agree, cases, sample, trace
 
 from plait.base.errors import ShapeError, TraceError
 from plait.trace import Tracer, current, is_traced
@@ -30,26 +30,17 @@ from plait.trace import Tracer, current, is_traced
         np.einsum('ij,jk,kl', x, x, x)
         np.sort(x)
         np.linalg.inv(x)
-        np.add.accumulate(x)
         np.where(x)
         x[x > 0]
-        x[[0, 1]]
-        x[True]
-        x[x.argmax() // 3]
         x[: x.argmax()]
         x.sum(axis=x.argmax())
         np.add(x, 1, out=x)
-        np.exp(y := x + 1, out=y[::-1])
-        np.add(x, 1, out=x + 1, where=x > 0)
-        np.add(x, 1, where=x > 0, out=None)
         x.sum(0, out=np.empty(3))
         x.__iadd__(1)
         x.T.__imul__(2)
         np.zeros((3, 3)).__iadd__(x)
-        ((y := x + 1), y.T, y.__iadd__(1))
         x.__setitem__(0, 1)
         setattr(x + 1, "shape", (9,))
-        (x + 1).fill(0)
         x * 1j
         x.astype(complex)
         x.astype(">f4")
@@ -143,13 +134,6 @@ def test_printing_and_pickling():
         with pytest.raises(TraceError):
             pickle.dumps(x)
     assert current() is None
-
-
-def test_the_hook_can_make_a_real_array_an_input():
-    weights = np.ones(3, "f4")
-    with Tracer(lambda array: tracer.array((3,), "f4") if array is weights else None) as tracer:
-        traced = tracer.finish([tracer.array((3,), "f4") * weights + np.arange(3, dtype="f4")])
-    np.testing.assert_array_equal(call(traced, np.full(3, 2, "f4"), np.full(3, 5, "f4"))[0], [10, 11, 12])
 
 
 def test_constants_of_any_layout():

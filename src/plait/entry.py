@@ -26,6 +26,7 @@ from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
 from plait.runtime.launch import runner_on
 from plait.runtime.observe import name_kernels
+from plait.runtime.plan import LibraryCall
 from plait.runtime.targets import CPU, Machine, is_real_gpu, machine_for
 from plait.streams import gpu
 from plait.streams.dispatch import first_promise, has_tensors
@@ -36,10 +37,13 @@ from plait.trace import Trace, Tracer
 from plait.trace.dispatch import OUTSIDE
 
 Miss = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Recover = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
 
+MOST_OPERATIONS = 50_000
 _HERE = os.path.dirname(__file__) + os.sep
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
-_STAND_INS = ("Traced", "Number", "Opaque")
+_LIBRARY_ERRORS = (ValueError, IndexError, ArithmeticError)
+_STAND_INS = ("Traced", "Number", "Local", "Opaque")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -115,6 +119,7 @@ def build(
     kwargs: dict[str, Any],
     history: History,
     miss: Miss,
+    recover: Recover,
     *,
     ahead: bool = False,
     target: str = "cpu",
@@ -123,6 +128,7 @@ def build(
     """Trace and compile. `ahead` of a call, Specs are allowed, and earlier calls do not shape the code.
 
     With a TensorAsync among the arguments, the entry launches, and compiling is left to the device thread.
+    Otherwise `recover` is given a call that ends in an error that depends on the data.
     """
     first = first_promise((args, kwargs))
     gpu.common_device((first, *args, *kwargs.values()))  # before anything asks the driver
@@ -133,6 +139,7 @@ def build(
     def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
         with events.span("trace", name), Tracer() as tracer:
             mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, overload=overload)
+            tracer.most_operations = MOST_OPERATIONS
             mirror.device = None if first is None else first.device
             try:
                 with mirror.substitutes.quietly():
@@ -146,8 +153,8 @@ def build(
                 mirror.close()
 
     mirror, traced = attempt(real_numbers=False)
-    if isinstance(traced, Failure) and traced.names("Number"):
-        # Some native code, such as bfloat16(s), takes nothing but a real float.
+    if isinstance(traced, Failure) and (traced.names("Number") or mirror.tracer.holds_numbers):
+        # Some native code, such as bfloat16(s), takes nothing but a real float. So does `if np.array(s)`.
         mirror, traced = attempt(real_numbers=True)
     if isinstance(traced, Failure):
         return traced
@@ -164,11 +171,20 @@ def build(
         return _entry(mirror.guards, body, miss, None)
     if overload is Tensor and any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values())):
         _require_no_launch(mirror.guards)
-    compiled = _compile(trace, machine, name, alone=ahead)
+    compiled = _compile(trace, machine, name, alone=ahead, overlap=mirror.aliases.overlap)
     call = _call(mirror, trace, compiled, aligned=overload is Tensor)
-    if results.lines == ["r0 = out[0]"]:
-        return _entry(mirror.guards, [f"return {call}[0]"], miss, compiled)
-    return _entry(mirror.guards, [f"out = {call}", *results.lines, f"return {results.value}"], miss, compiled)
+    body = [f"out = {call}", *results.lines, f"return {results.value}"]
+    if errors := trace.errors + _LIBRARY_ERRORS * any(type(s) is LibraryCall for s in compiled.plan.launches):
+        named = mirror.guards.name
+        tried = [f"try: {body[0]}", f"except {named(errors)} as error: failure = error", "else:"]
+        body = [
+            *tried,
+            *[f"    {line}" for line in body[1:]],
+            f"return {named(recover)}(failure, args, kwargs)",
+        ]
+    elif results.lines == ["r0 = out[0]"]:
+        body = [f"return {call}[0]"]
+    return _entry(mirror.guards, body, miss, compiled)
 
 
 def _trace(
@@ -203,9 +219,11 @@ def _outside_the_mirror(error: Exception) -> Exception:
     return real.with_traceback(error.__traceback__)
 
 
-def _compile(trace: Trace, machine: Machine, name: str, alone: bool = False) -> Compiled:
+def _compile(
+    trace: Trace, machine: Machine, name: str, alone: bool = False, overlap: bool = False
+) -> Compiled:
     with events.span("compile", name):
-        compiled = compile_graph(trace.graph, machine, alone=alone)
+        compiled = compile_graph(trace.graph, machine, alone=alone, stores=trace.stores, overlap=overlap)
     name_kernels(compiled.plan, name)
     return compiled
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ov
 import numpy as np
 
 from plait import launched
-from plait.base.errors import FallbackWarning, TraceError
+from plait.base.errors import FallbackWarning, PlaitError, TraceError
 from plait.base.events import name_of
 from plait.base.source import Line, namesake, user_line
 from plait.capture import arrays
@@ -158,9 +158,8 @@ class Fused(Inlined, Overloaded[P, R]):
 
     def _build(self, args: Any, kwargs: Any, history: History, ahead: bool = False) -> Entry | Failure:
         target, name = self._chosen_target(), name_of(self if hasattr(self, "__name__") else self.__wrapped__)
-        return build(
-            self.__wrapped__, args, kwargs, history, self._dispatch, ahead=ahead, target=target, name=name
-        )
+        ways_on = self._dispatch, self._recover
+        return build(self.__wrapped__, args, kwargs, history, *ways_on, ahead=ahead, target=target, name=name)
 
     def _ahead(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         # A history of its own keeps the code independent of earlier calls.
@@ -229,6 +228,19 @@ class Fused(Inlined, Overloaded[P, R]):
             raise
         with self._lock():
             self._fall_back(key, failure)
+        return result
+
+    def _recover(self, found: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The data hold a mistake, and nothing was changed. NumPy will get as far as it would have."""
+        try:
+            result = self._plain(args, kwargs)
+        except Exception as error:
+            if isinstance(found, PlaitError) and isinstance(found, type(error)):
+                raise found from None  # it has the line and the remedy
+            raise
+        problem = f"the function catches an error that depends on the data ({type(found).__name__}: {found})"
+        with self._lock():
+            self._give_up(TraceError(problem, user_line(), "Test for it with np.where instead."))
         return result
 
     def _fall_back(self, key: Hashable, failure: Failure) -> None:

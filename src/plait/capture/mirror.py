@@ -23,6 +23,7 @@ from plait.base.errors import LaunchError, TraceError
 from plait.base.sizes import Symbol
 from plait.base.source import Line, user_line
 from plait.capture import arrays, classes, trust
+from plait.capture.aliases import Aliases
 from plait.capture.functions import Functions
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
@@ -97,6 +98,7 @@ class Mirror:
         self.functions = Functions(self)
         self.classes = classes.Classes(self)
         self.substitutes = Substitutes(self)
+        self.aliases = Aliases(self)
         self.inputs: list[Source] = []
         self.sizes: dict[Symbol, str] = {}
         self.overload, self.launching = overload, overload is TensorAsync
@@ -267,7 +269,10 @@ class Mirror:
         if self.launching and source.direct and kind != "plait":
             self.at_launch[place] = guards.name(snapshot) + "({})"
             strides = arrays.byte_strides(np.empty_like(array))
-        return self.tracer.array(array.shape, array.dtype, [stride // array.itemsize for stride in strides])
+        layout = array.shape, array.dtype, [stride // array.itemsize for stride in strides]
+        if isinstance(value, np.ndarray):
+            return self.aliases.array(layout, source, value, copied=not arrays.is_ready(np.asarray(value)))
+        return self.aliases.array(layout, place, array, copied=kind == "torch" and value.is_neg())
 
     def _device_array(self, value: Any, source: Source, device: str, library: Library | None) -> Any:
         guards, name = self.guards, self.guards.name
@@ -290,7 +295,8 @@ class Mirror:
             self.at_launch[place] = name(snapshot) + "({})"
             packed = packed_strides(array.shape, array.itemsize, strides)
             strides = essential_strides(array.shape, packed if array.size else None, array.itemsize)
-        return self.tracer.array(array.shape, array.dtype, [stride // array.itemsize for stride in strides])
+        layout = array.shape, array.dtype, [stride // array.itemsize for stride in strides]
+        return self.aliases.array(layout, place, array)
 
     def _promise(self, value: TensorAsync, source: Source) -> Any:
         if not self.launching:
@@ -334,7 +340,7 @@ class Mirror:
             shape.append(symbol.size if extent is None else extent)
         self._distinct[np.ndarray].append(source)
         self.inputs.append(source)
-        return self.tracer.array(shape, spec.dtype)
+        return self.aliases.array((shape, spec.dtype, None), source, None)
 
     def fixed(self, value: object) -> Any:
         return self.of(value, self.guards.fixed(value))
@@ -400,6 +406,7 @@ class Mirror:
         if self.tracer.refusal is not None:
             raise self.tracer.refusal
         self.functions.check_globals()
+        self.aliases.finish()
         for intact, what, line in self._watched:
             if not intact():
                 raise self.refuse_store(what, line())
@@ -408,6 +415,7 @@ class Mirror:
         """Stand-ins form cycles, which must not keep the caller's arrays alive until the next collection."""
         for table in (self._stand_ins, self._origins, self._alive, self._watched, self.classes.read):
             table.clear()
+        self.aliases.close()
 
     def refuse(self, problem: str, remedy: str, line: Line | None = None) -> TraceError:
         """The error to raise. It is remembered, because the function may catch it and carry on."""

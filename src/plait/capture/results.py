@@ -14,6 +14,8 @@ from plait.streams.host import is_numeric, made_ready
 from plait.streams.stream import snapshot
 from plait.streams.tensor import computed, tensor, wrapped
 from plait.trace import Traced, is_traced
+from plait.trace.dispatch import nested
+from plait.trace.local import settled_form
 
 _SEQUENCES = (tuple, list, set, frozenset)
 _MAPPINGS = (dict, collections.OrderedDict)
@@ -27,10 +29,12 @@ class Results:
         self.lines: list[str] = []
         self._mirror = mirror
         self._made: dict[int, tuple[object, str]] = {}
+        for leaf in nested(result):
+            settled_form(leaf)
         self.value = self._of(result)
 
     def _of(self, value: Any) -> str:
-        if id(value) not in self._made:
+        if id(value := settled_form(value)) not in self._made:
             expression = self._expression(value)
             self._made[id(value)] = value, f"r{len(self._made)}"
             self.lines.append(f"{self._made[id(value)][1]} = {expression}")

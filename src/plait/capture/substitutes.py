@@ -1,4 +1,4 @@
-"""Library functions that the traced function gets a substitute for.
+"""Library functions that the traced function gets a substitute for, beside those that make arrays.
 
 Some would tell a stand-in from the real thing. Others change a setting, which a trace can leave out only if
 the function puts it back.
@@ -19,7 +19,9 @@ import numpy as np
 from plait.base.source import user_line
 from plait.capture.standins import Type
 from plait.trace import is_traced
+from plait.trace.creation import SUBSTITUTES
 from plait.trace.elementwise import example
+from plait.trace.local import present
 
 if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
@@ -38,7 +40,7 @@ _METHODS = {
 
 
 def has_substitute(value: object) -> bool:
-    return id(value) in _METHODS
+    return id(value) in _METHODS or id(value) in SUBSTITUTES
 
 
 class Substitutes:
@@ -48,7 +50,7 @@ class Substitutes:
         self._catching = 0
 
     def of(self, function: object) -> Any:
-        return getattr(self, _METHODS[id(function)])
+        return SUBSTITUTES.get(id(function)) or getattr(self, _METHODS[id(function)])
 
     def quietly(self) -> np.errstate:
         """For the whole trace. Unlike "ignore", "call" marks the settings that the function left alone."""
@@ -131,4 +133,4 @@ class Substitutes:
 
 def _typical(value: Any) -> Any:
     """For a traced value, a real one of its kind."""
-    return example(value) if is_traced(value) else value
+    return example(value) if is_traced(value := present(value)) else value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from plait.auto.partition import Partition, partition
@@ -11,9 +11,11 @@ from plait.base.sizes import Shape
 from plait.compiler.explain import explain
 from plait.compiler.generated import Kernel, check_stage
 from plait.compiler.kernels import History, code_for, process_history, scheduled_code
+from plait.compiler.stores import Window, place_stores
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
+from plait.graph.stores import Store
 from plait.graph.verify import verify_graph
 from plait.runtime.plan import Allocation, Launch, LibraryCall, Operand, Plan
 from plait.runtime.targets import Machine
@@ -38,21 +40,26 @@ class Compiled:
         return explain(self.graph, self.segments, self.target)
 
 
-def compile_graph(graph: Graph, target: Machine, *, alone: bool = False) -> Compiled:
-    """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text."""
+def compile_graph(
+    graph: Graph, target: Machine, *, alone: bool = False, stores: Sequence[Store] = (), overlap: bool = False
+) -> Compiled:
+    """With `alone`, no kernel is generalised from earlier calls, so that equal graphs give equal text.
+
+    For an output that is among `stores`, the plan gives the input. With `overlap`, that may share its memory
+    with other inputs.
+    """
     verify_graph(graph)
     parts = partition(graph, target if isinstance(target, Gpu) else None)
+    parts, windows = place_stores(parts, stores, last=overlap)
     history = History() if alone else process_history
-    memory = _Memory(parts)
+    memory = _Memory(parts, windows)
     kernels: list[Kernel] = []
     steps: list[Launch | LibraryCall] = []
     for part in parts.steps:
         fusion, call = part.fusion, call_of(part.fusion)
         if call is not None and isinstance(call.routine, Library):
-            windows = zip(part.inputs, part.offsets, fusion.inputs, strict=True)
-            views = [
-                Operand(memory.slot(node), offset, x.shape, strides_of(x)) for node, offset, x in windows
-            ]
+            reads = zip(part.inputs, part.offsets, fusion.inputs, strict=True)
+            views = [Operand(memory.slot(node), offset, x.shape, strides_of(x)) for node, offset, x in reads]
             steps.append(
                 LibraryCall(call.routine.name, call.routine.function, tuple(views), memory.results(part))
             )
@@ -65,6 +72,9 @@ def compile_graph(graph: Graph, target: Machine, *, alone: bool = False) -> Comp
         kernels.append(Kernel(f"kernel{len(kernels)}", code, sizes, fusion if call else None))
         slots = (*map(memory.slot, part.inputs[: len(fusion.inputs)]), *memory.results(part))
         offsets = [offset * x.dtype.itemsize for offset, x in zip(part.offsets, fusion.inputs, strict=False)]
+        if any(node in windows for node in part.outputs):
+            offsets += [0] * (len(fusion.inputs) - len(offsets))
+            offsets += [windows[n].offset * n.dtype.itemsize if n in windows else 0 for n in part.outputs]
         steps.append(Launch(code.loaded, slots, sizes, tuple(offsets), long=call is not None))
     outputs = tuple(map(memory.slot, parts.outputs))
     plan = Plan(len(parts.inputs), tuple(memory.allocations), tuple(steps), outputs)
@@ -74,9 +84,10 @@ def compile_graph(graph: Graph, target: Machine, *, alone: bool = False) -> Comp
 class _Memory:
     """Gives each array of a plan its slot."""
 
-    def __init__(self, parts: Partition) -> None:
+    def __init__(self, parts: Partition, windows: Mapping[Node, Window]) -> None:
         self.slots = {node: k for k, node in enumerate(parts.inputs)}
         self.first, self.orders = len(self.slots), parts.orders
+        self.slots |= {node: self.slots[window.input] for node, window in windows.items()}
         self.allocations: list[Allocation] = []
 
     def slot(self, node: Node, order: tuple[int, ...] | None = None, zeroed: bool = False) -> int:

@@ -126,6 +126,16 @@ def simplify(graph: Graph, new: dict[Node, Node] | None = None) -> Graph:
     return Graph(graph.inputs, _live(nodes, outputs), tuple(outputs))
 
 
+def bypass(graph: Graph, equals: Mapping[Node, Node]) -> Graph:
+    """The graph in which the users of some nodes use earlier ones of the same value."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = (
+            new[equals[node]] if node in equals else replace(node, args=tuple(new[a] for a in node.args))
+        )
+    return replace(graph.rebuilt(new), nodes=tuple(dict.fromkeys(new.values())))
+
+
 def multiply_and_sum(
     a: Node,
     b: Node,

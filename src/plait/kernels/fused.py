@@ -20,8 +20,9 @@ from plait.kernels.variants import Variants
 from plait.lang.tracer import KernelTracer
 from plait.trace import Number, Traced, Tracer
 from plait.trace.binding import Check
-from plait.trace.calls import call_kernel, call_library
-from plait.trace.elementwise import check_writable, fill, overwrite
+from plait.trace.calls import call_kernel, call_library, check_outputs
+from plait.trace.elementwise import fill
+from plait.trace.writes import store
 
 
 def spelled(constants: Mapping[str, Any]) -> str:
@@ -47,7 +48,10 @@ class TracedCall:
                 "Share code between kernels as a plain Python function, without @plait.kernel.",
             )
         self.tracer, self.definition = tracer, definition
-        self.values = [None if value is None else tracer.lift(value) for value in arrays]
+        lifts = [tracer.lift if k < definition.inputs else tracer.shared for k in range(len(arrays))]
+        self.values = [
+            None if value is None else lift(value) for lift, value in zip(lifts, arrays, strict=True)
+        ]
         self.inputs = [value for value in self.values[: definition.inputs] if value is not None]
         weak = [type(x.example if type(x) is Number else x) in NUMBERS for x in arrays]
         layouts = [
@@ -95,8 +99,7 @@ class TracedCall:
         """As a library call, for a kernel that needs its data before it can be compiled."""
         outputs, weak = self._outputs(), [layout.weak for layout in self.binding.layouts]
         given = [x for x, _ in outputs if x is not None]
-        for output in given:
-            check_writable(output, f"the kernel {self.definition.name}")
+        check_outputs(self.tracer, self.definition.name, given)
         passed, count = [value is not None for value in self.values], self.definition.inputs
 
         def run(*arrays: Any) -> Any:
@@ -109,7 +112,7 @@ class TracedCall:
         kinds = [(layout.shape, layout.dtype) for _, layout in outputs]
         results = call_library(self.tracer, Library(self.definition.name, run), self.inputs + given, kinds)
         pairs = zip(outputs, results, strict=True)
-        return tuple(new if old is None else overwrite(self.tracer, old, new) for (old, _), new in pairs)
+        return tuple(new if old is None else store(old, new.node) for (old, _), new in pairs)
 
 
 def _for_out(value: Any) -> Any:

@@ -13,6 +13,7 @@ from plait.base.dtypes import SHORT_NAMES
 from plait.base.errors import ShapeError
 from plait.base.source import user_line
 from plait.capture import arrays
+from plait.capture.aliases import overlaps_itself
 from plait.driver.arrays import DeviceArray
 from plait.kernels.signature import Definition, Layout
 from plait.lang.tracer import KindError
@@ -33,16 +34,6 @@ def layout_of(value: Any) -> Layout:
         return Layout((), NUMBERS[type(value)], weak=True)
     strides = tuple(step // value.itemsize for step in value.strides) if type(value) in HELD else None
     return Layout(tuple(value.shape), np.dtype(value.dtype.type), strides)
-
-
-def _overlaps_itself(array: Any) -> bool:
-    """Whether two of its elements may be one, as in a broadcast or a sliding window."""
-    reach = array.itemsize
-    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if extent > 1 and step < reach:
-            return bool(array.size)
-        reach += step * (extent - 1)
-    return False
 
 
 def _repeats_elements(array: Any) -> bool:
@@ -85,7 +76,7 @@ def is_usable(value: Any, output: bool) -> bool:
     """Whether a kernel can take this result of `viewed` as it is."""
     if type(value) not in HELD:
         return True
-    return (type(value) is DeviceArray or arrays.is_ready(value)) and not (output and _overlaps_itself(value))
+    return (type(value) is DeviceArray or arrays.is_ready(value)) and not (output and overlaps_itself(value))
 
 
 def usable(value: Any, output: bool) -> Any:

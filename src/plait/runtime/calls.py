@@ -46,6 +46,7 @@ def interleaved(plan: Plan, sizes: Mapping[Symbol, int], native: Callable[[Plan]
             if not part and not made:
                 continue
             writes = [slot for slot in made if last[slot] > k]
+            writes += [slot for slot in reads if slot < plan.inputs and slot in plan.outputs]  # in place
             run = native(_part(plan, part, reads, made, writes))
         known.update(reads, writes)
         program.append((run, reads, writes, [slot for slot in {*reads, *writes} if last[slot] == k]))

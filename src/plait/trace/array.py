@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from plait.base.dtypes import DType
-from plait.base.sizes import Shape, Size, product
+from plait.base.sizes import Shape, product
 from plait.graph.ir import Node
-from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, record, refuse, unfused
-from plait.trace.host import Term
+from plait.trace.dispatch import NO_MUTATION, RULES, by_library, check_owner, record, refuse, unfused
 from plait.trace.layout import Layout
+from plait.trace.memory import Memory, Step
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -45,52 +43,60 @@ COMPARISONS: dict[str, np.ufunc] = {
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
 
-@dataclass(eq=False, slots=True)
-class Memory:
-    """What an array shares with its views. `source` is the argument that it is, if it is one."""
-
-    node: Node
-    strides: Shape
-    source: Term | None = None
-    users: list[weakref.ref[Traced]] = field(default_factory=list)
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Step:
-    """A view: `take(parent, how)` makes the real one. `how` may hold symbolic sizes."""
-
-    parent: Step | None
-    take: Callable[[Any, Any], Any]
-    how: Any
-    node: Node
-    strides: Shape
-    offset: Size
-
-
 class Traced:
     """An ndarray, or a NumPy scalar if `scalar`, whose value is `node`.
 
     `element_strides` are those that NumPy would have given it. An array has a `memory` once it is an
-    argument or has had a view, and a view has the `step` that leads to it from that memory.
+    argument or has had a view, and a view has the `step` that leads to it from that memory. `permit` is
+    called before a write: it says whether the real array is writeable, or refuses.
     """
 
-    __slots__ = ("__weakref__", "element_strides", "memory", "node", "scalar", "step", "tracer", "writeable")
+    __slots__ = (
+        *("__weakref__", "_node", "_version", "element_strides", "memory"),
+        *("permit", "scalar", "step", "tracer", "writeable"),
+    )
 
     def __init__(self, tracer: Tracer, node: Node, strides: Shape, scalar: bool = False) -> None:
         self.tracer = tracer
-        self.node = node
+        self._node, self._version = node, 0
         self.element_strides = strides
         self.scalar = scalar
         self.writeable = True
+        self.permit: Callable[[], bool] | None = None
         self.memory: Memory | None = None
         self.step: Step | None = None
+
+    @property
+    def node(self) -> Node:
+        if (memory := self.memory) is not None:
+            memory.read_after = len(self.tracer.changed)
+            if self._version != memory.version:
+                self._node, self._version = memory.read(self.step), memory.version
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        if self.memory is None:
+            self._node = node
+        else:
+            self.memory.write(self.step, node)
+
+    @property
+    def first(self) -> Node:
+        """Its value before any write to its memory. Views are built on this, which reads nothing."""
+        return self._node if self.memory is None else (self.step or self.memory).node
+
+    @property
+    def place(self) -> object:
+        """Equal for arrays that are the same view of one memory."""
+        return self.memory, self.step.offset if self.step else 0, self.layout
 
     @property
     def layout(self) -> Layout:
         assume = self.tracer.assume
         if assume.replaced:
-            return assume.resolve_all(self.node.shape), assume.resolve_all(self.element_strides)
-        return self.node.shape, self.element_strides
+            return assume.resolve_all(self._node.shape), assume.resolve_all(self.element_strides)
+        return self._node.shape, self.element_strides
 
     @property
     def extents(self) -> Shape:
@@ -108,11 +114,11 @@ class Traced:
 
     @property
     def dtype(self) -> DType:
-        return self.node.dtype
+        return self._node.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.node.shape)
+        return len(self._node.shape)
 
     def __getattr__(self, name: str) -> Any:
         match name:
@@ -132,23 +138,29 @@ class Traced:
             return record(self.tracer, implementation or partial(_unfused, name), self)
         if name in ("item", "tolist", "tobytes"):
             return lambda *args, **kwargs: self._needs_value(f"`.{name}()`")
-        return partial(record, self.tracer, implementation or partial(_unfused, name), self)
+        return partial(
+            record, self.tracer, implementation or partial(by_library, f"ndarray.{name}", attribute), self
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(map(_goes_first, inputs)):
+            return NotImplemented
         return record(self.tracer, RULES[np.ufunc], ufunc, method, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in RULES:
-            check_owner(self.tracer)
-            raise unfused(f"{function.__module__}.{function.__name__}".replace("numpy.", "np."))
-        return record(self.tracer, RULES[function], *args, **kwargs)
+        if any(hasattr(kind, "defers_traced") for kind in types):
+            return NotImplemented
+        if (implementation := RULES.get(function)) is None:
+            name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.")
+            implementation = partial(by_library, name, function)
+        return record(self.tracer, implementation, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> object:
         return self.tracer.namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._needs_value(
-            "a conversion such as np.asarray(x), np.float32(x), np.sum([x, y]) or table[x]",
+            "a conversion such as np.float32(x) or np.add.reduce([x, y])",
             "Use the value as it is, with .astype(dtype) for a cast and np.stack for a list of arrays.",
         )
 
@@ -180,9 +192,8 @@ class Traced:
         result: Traced = record(self.tracer, RULES[operator.getitem], self, key)
         return result
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        check_owner(self.tracer)
-        raise refuse("assigning to elements changes an array in place", NO_MUTATION)
+    def __setitem__(self, key: Any, value: Any) -> None:
+        record(self.tracer, RULES[operator.setitem], self, key, value)
 
     def __contains__(self, item: object) -> bool:
         self._needs_value("`in`", "Use (x == value).any() with np.where.")
@@ -200,13 +211,18 @@ class Traced:
         return self._needs_value("formatting") if spec else repr(self)
 
 
+def _goes_first(other: object) -> bool:
+    """Whether it is a stand-in of another kind, which knows what to do with a traced array."""
+    return hasattr(type(other), "defers_traced")
+
+
 def _unfused(name: str, *args: object, **kwargs: object) -> NoReturn:
     raise unfused(f"ndarray.{name}")
 
 
 def _operator(key: object, *leading: object, reflected: bool = False) -> Callable[[Traced, Any], Any]:
     def method(self: Traced, other: Any) -> Any:
-        if getattr(type(other), "__array_ufunc__", True) is None:
+        if getattr(type(other), "__array_ufunc__", True) is None or _goes_first(other):
             return NotImplemented
         return record(self.tracer, RULES[key], *leading, *((other, self) if reflected else (self, other)))
 

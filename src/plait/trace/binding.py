@@ -14,14 +14,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from plait.base.dag import postorder
-from plait.base.errors import ShapeError
+from plait.base.errors import PlaitError, ShapeError
 from plait.base.sizes import Poly, Shape, Symbol, evaluate, product, symbols
 from plait.base.source import Line
 from plait.graph.ir import Broadcast, Graph, Node, Output
-from plait.trace.array import Memory, Step, Traced
+from plait.graph.stores import Store
+from plait.trace.array import Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.host import SIZES, Term, replay, subterms
 from plait.trace.layout import named_order
+from plait.trace.memory import Memory, Step
 from plait.trace.number import Number
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -61,6 +63,8 @@ class Trace:
     feeds: tuple[object, ...]  # for each input of the graph, a term or a constant array
     recipe: Recipe
     computes_numbers: bool
+    stores: tuple[Store, ...] = ()  # no check has failed if they change anything
+    errors: tuple[type[Exception], ...] = ()  # that its checks raise
 
     @property
     def constants(self) -> list[object]:
@@ -76,7 +80,7 @@ class Trace:
         direct = len(self.feeds) == len(self.sources) and all(map(operator.is_, self.feeds, self.sources))
         if run is not None and direct and self.recipe.plain:
             return run
-        checks, leaves = self.recipe.checks, self.recipe.leaves
+        effects, leaves = (*self.recipe.checks, *[_COMPUTED] * bool(self.stores)), self.recipe.leaves
         terms = postorder([root for root in (*self.feeds, *leaves) if type(root) is Term], subterms)
         given = {term: _concrete(term.args[0], sizes) for term in terms if SIZES in subterms(term)}
         if view is not None:
@@ -86,8 +90,8 @@ class Trace:
             inputs = replay(self.sources, self.feeds, given)
             call = lambda *sources: run(*inputs(*sources))  # noqa: E731
         else:
-            values = replay(self.sources, (*leaves, *checks), given)
-            call = (lambda *sources: values(*sources)[: len(leaves)]) if checks else values
+            values = replay(self.sources, (*leaves, *effects), given)
+            call = (lambda *sources: values(*sources)[: len(leaves)]) if effects else values
         return _quietly(call) if self.computes_numbers else call
 
 
@@ -106,9 +110,14 @@ def _concrete(how: Any, sizes: Sizes) -> Any:
     return how
 
 
-def _raise_if(failed: Any, problem: str, line: Line | None) -> None:
+def _raise_if(failed: Any, kind: type[Exception], problem: str, line: Line | None) -> None:
     if failed:
-        raise ShapeError(problem, line)
+        if issubclass(kind, PlaitError):
+            raise kind(problem, line)
+        error = kind(problem)
+        if line is not None:
+            error.add_note(f"  {line.quote()}")
+        raise error
 
 
 class Results:
@@ -128,7 +137,9 @@ class Results:
         results = tuple(
             leaf.term if isinstance(leaf, Number) else terms.get(id(leaf), leaf) for leaf in leaves
         )
-        raises = tuple(Term(_raise_if, (self._output(c.failed, ()), c.problem, c.line)) for c in checks)
+        raises = tuple(
+            Term(_raise_if, (self._output(c.failed, ()), c.kind, c.problem, c.line)) for c in checks
+        )
         plain = len(results) == len(self._fresh) and all(map(operator.is_, results, self._fresh))
         self.recipe = Recipe(raises, results, plain)
 
@@ -146,7 +157,7 @@ class Results:
             pending.append(step)
             step = step.parent
         if (base := step or memory) not in self._made:
-            self._made[base] = memory.source or self._output(base.node, base.strides)
+            self._made[base] = memory.source or self._output(memory.read(step), base.strides)
         term = self._made[base]
         for step in reversed(pending):
             term = self._made[step] = Term(step.take, (term, Term(_concrete, (step.how, SIZES))))

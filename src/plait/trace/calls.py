@@ -10,7 +10,7 @@ from plait.base.sizes import Shape, dense_strides
 from plait.graph.ir import Call, Library, Native, Node
 from plait.trace.array import Traced
 from plait.trace.dispatch import refuse
-from plait.trace.elementwise import check_writable, overwrite
+from plait.trace.writes import store, target
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -28,14 +28,20 @@ def call_kernel(
 ) -> tuple[Traced, ...]:
     """The kernel's outputs: traced arrays that it updates, or the shapes and dtypes of new zeros."""
     given = {k: output for k, output in enumerate(outputs) if isinstance(output, Traced)}
-    for output in given.values():
-        check_writable(output, f"the kernel {routine.name}")
-    if len(set(map(id, given.values()))) < len(given):
-        raise refuse(f"the kernel {routine.name} is given one array as two outputs", "Pass separate arrays.")
+    check_outputs(tracer, routine.name, [*given.values()])
     kinds = [(x.extents, x.dtype) if isinstance(x, Traced) else x for x in outputs]
     args = [value.node for value in (*inputs, *given.values())]
     results = _results(tracer, routine, args, kinds, tuple(given))
-    return tuple(overwrite(tracer, given[k], x) if k in given else x for k, x in enumerate(results))
+    return tuple(store(given[k], x.node) if k in given else x for k, x in enumerate(results))
+
+
+def check_outputs(tracer: Tracer, name: str, outputs: Sequence[Traced]) -> None:
+    """A kernel works on a copy of each output, so it would not see one through another."""
+    memories = [
+        target(tracer, output, f"an output of the kernel {name}").memory or output for output in outputs
+    ]
+    if len(set(map(id, memories))) < len(memories):
+        raise refuse(f"the kernel {name} is given one array as two outputs", "Pass separate arrays.")
 
 
 def _results(

@@ -12,12 +12,23 @@ from plait.base.dtypes import DType
 _SHORTEST = 64  # side of a matrix whose diagonals are worth a look
 
 
+def is_uniform(array: Any) -> bool:
+    """Whether all its elements, of which it has some, have the same bits."""
+    bits = _distinct(array).view(f"u{array.itemsize}")
+    first = bits[(0,) * array.ndim]
+    return bool(bits[(-1,) * array.ndim] == first and bits.min() == first == bits.max())
+
+
+def _distinct(array: Any) -> Any:
+    return array[(*[slice(None) if stride else slice(1) for stride in array.strides], ...)]
+
+
 def compact_copy(array: Any, dtype: DType) -> tuple[Any, Any]:
     """Its distinct elements, and a read-only view of them that equals the array.
 
     A matrix whose diagonals are constant, as a causal or a banded mask is, keeps one element of each.
     """
-    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    distinct = _distinct(array)
     if distinct.ndim < 2 or min(distinct.shape[-2:]) < _SHORTEST or not _has_constant_diagonals(distinct):
         distinct = distinct.astype(dtype)
         return distinct, np.broadcast_to(distinct, array.shape)

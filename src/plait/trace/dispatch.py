@@ -67,6 +67,13 @@ def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **
     """Apply a rule. The nodes that it makes, and the mistakes that it finds, get the user's line."""
     check_owner(tracer)
     line = tracer.line = user_line()
+    if (count := next(tracer.operations)) > tracer.most_operations:
+        raise refuse(
+            f"the function runs more than {count - 1:,} operations, which is the limit of a trace",
+            "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside.",
+        )
+    if tracer.locals:
+        args, kwargs = map_nested(tracer.present, (args, kwargs))
     try:
         return tracer.recorded(implementation(tracer, *args, **kwargs))
     except PlaitError:
@@ -79,9 +86,36 @@ def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **
         raise
 
 
+def nested(value: Any) -> list[Any]:
+    """The leaves of tuples, lists, dicts and slices."""
+    leaves: list[Any] = []
+    map_nested(leaves.append, value)
+    return leaves
+
+
+def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_nested(change, item) for item in value])
+    if kind is dict:
+        return {key: map_nested(change, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*map_nested(change, (value.start, value.stop, value.step)))
+    if issubclass(kind, list):  # the stand-in for a captured one
+        return [map_nested(change, item) for item in value]
+    return change(value)
+
+
 def no_out(out: object) -> None:
     if out is not None:
-        raise refuse("`out=`, like `+=` on an array that is not traced, writes into an array", NO_MUTATION)
+        raise refuse("`out=` has no fused form for this function", NO_MUTATION)
+
+
+def by_library(name: str, function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for what has none of its own."""
+    if "library" not in RULES:
+        raise unfused(name)
+    return RULES["library"](tracer, function, *args, **kwargs)
 
 
 def unfused(name: str) -> TraceError:
@@ -93,5 +127,4 @@ _REMEDIES = {
         ("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"),
         "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`.",
     ),
-    **dict.fromkeys(("copyto", "put", "putmask", "place", "fill", "fill_diagonal", "at"), NO_MUTATION),
 }

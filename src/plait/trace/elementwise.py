@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,11 +14,11 @@ from plait.base.dtypes import BF16, BOOL, F32, FLOATS, HALVES, I64, DType
 from plait.base.sizes import Shape, Size, dense_strides, product
 from plait.graph import ir
 from plait.graph.ir import Node
-from plait.graph.ops import OPS
+from plait.graph.ops import row_of
 from plait.trace import layout
 from plait.trace.array import COMPARISONS, Traced
 from plait.trace.binding import Check
-from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, no_out, refuse, rule, unfused
+from plait.trace.dispatch import RULES, by_library, rule, unfused
 from plait.trace.number import Number, classify
 
 if TYPE_CHECKING:
@@ -41,12 +41,7 @@ _CHAINS: dict[float, tuple[str, ...]] = {
 
 def row_name(ufunc: np.ufunc) -> str | None:
     """The row of the op table that is `ufunc`. Other libraries have ufuncs with the same names."""
-    name = ufunc.__name__
-    if name == "erf":
-        return name if ufunc is getattr(sys.modules.get("scipy.special"), name, None) else None
-    if name == "clip":
-        return name if ufunc is CLIP else None
-    return name if name in OPS and getattr(np, name, None) is ufunc else None
+    return ufunc.__name__ if ufunc is CLIP or row_of(ufunc) else None
 
 
 CLIP: np.ufunc = sys.modules["numpy._core.umath"].clip  # np.clip is a function around this
@@ -64,7 +59,7 @@ def example(operand: Operand) -> Any:
 def _kind(operand: Operand) -> Any:
     """A dtype, or `int` or `float` for a weak scalar."""
     if type(operand) is Traced:
-        return operand.node.dtype
+        return operand.dtype
     value: Any = operand.example if type(operand) is Number else operand
     return type(value) if type(value) in (int, float) else np.asarray(value).dtype
 
@@ -103,7 +98,7 @@ def broadcast_shapes(tracer: Tracer, shapes: Sequence[Shape]) -> Shape:
     return tracer.assume.resolve_all(result)
 
 
-def _result(tracer: Tracer, operands: Sequence[Operand], order: str = "K") -> layout.Layout:
+def result_layout(tracer: Tracer, operands: Sequence[Operand], order: str = "K") -> layout.Layout:
     layouts = tuple([operand.layout for operand in operands if type(operand) is Traced])
     shape = broadcast_shapes(tracer, [shape for shape, _ in layouts])
     if order == "K":
@@ -131,28 +126,24 @@ def order_letter(order: Any, default: str) -> str:
 
 @rule(np.ufunc)
 def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    if (out := options.pop("out", None)) is not None:
-        if method != "__call__" or len(out) != 1 or type(out[0]) is not Traced:
-            no_out(out)
-        check_writable(out[0], "`out=`")
-        result = call_ufunc(tracer, ufunc, method, *inputs, **options)
-        with np.errstate(all="ignore"):  # NumPy raises if it would not cast the result
-            examples = [example(tracer.operand(x)) for x in inputs]
-            ufunc(*examples, out=out[0].dummy((1,) * result.ndim), **options)
-        return overwrite(tracer, out[0], result, ufunc)
-    if method == "reduce" and (ufunc, method) in RULES:
-        return RULES[ufunc, method](tracer, *inputs, **{"axis": 0} | options)
+    out = options.pop("out", None)
+    if out is not None or (method in ("__call__", "outer") and options.get("where", True) is not True):
+        return RULES["out"](tracer, ufunc, method, inputs, out or (None,) * ufunc.nout, **options)
+    if (ufunc, method) in RULES:
+        return RULES[ufunc, method](tracer, *inputs, **({} if method == "at" else {"axis": 0}) | options)
     if method == "outer" and ufunc.signature is None:
         a, b = map(tracer.lift, inputs)
         return call_ufunc(tracer, ufunc, "__call__", a[(..., *[None] * b.ndim)], b, **options)
     if method != "__call__":
-        raise unfused(f"{ufunc.__name__}.{method}")
+        return by_library(f"{ufunc.__name__}.{method}", getattr(ufunc, method), tracer, *inputs, **options)
     if ufunc in RULES:  # a product
         return RULES[ufunc](tracer, *inputs, **options)
     if ufunc is np.divmod:
         return tuple(
             call_ufunc(tracer, part, method, *inputs, **options) for part in (np.floor_divide, np.mod)
         )
+    if row_name(ufunc) is None or ufunc.nout != 1:
+        return by_library(ufunc.__name__, ufunc, tracer, *inputs, **options)
     return map_ufunc(tracer, ufunc, *inputs, **options)
 
 
@@ -169,13 +160,11 @@ def map_ufunc(
 ) -> Traced:
     if (name := row_name(ufunc)) is None or ufunc.nout != 1:
         raise unfused(ufunc.__name__)
-    if where is not True:
-        raise refuse("a ufunc's `where=` leaves elements unset", "Use np.where(condition, result, other).")
     operands = [tracer.operand(value) for value in inputs]
     if dtype is not None:
         signature = (None,) * ufunc.nin + (np.dtype(dtype),)
     loop = [tracer.supported(each) for each in loop_for(ufunc, operands, signature, casting)]
-    shape, strides = _result(tracer, operands, order_letter(order, "K"))
+    shape, strides = result_layout(tracer, operands, order_letter(order, "K"))
     node = None
     if ufunc in _COMPARISONS and all(_kind(x) is int or np.dtype(_kind(x)).kind in "iu" for x in operands):
         node = _compare_integers(tracer, ufunc, operands, loop[0], shape)
@@ -275,48 +264,6 @@ def power_operator(tracer: Tracer, base: Any, exponent: Any) -> Traced:
     return map_ufunc(tracer, np.power, base, exponent)
 
 
-@rule(operator.iadd)
-def update(tracer: Tracer, ufunc: np.ufunc, target: Traced, other: Any) -> Traced:
-    """`target += other` and its like, where no other array can see the memory change."""
-    check_writable(target, "an augmented assignment")
-    if ufunc is np.power:
-        result = power_operator(tracer, target, other)
-    else:
-        result = call_ufunc(tracer, ufunc, "__call__", target, other)
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        ufunc(target.dummy(), example(tracer.operand(other)), out=target.dummy())  # raises NumPy's error
-    return overwrite(tracer, target, result, ufunc)
-
-
-def check_writable(target: Traced, how: str) -> None:
-    check_owner(target.tracer)
-    if target.scalar:
-        raise TypeError("return arrays must be of ArrayType")
-    memory = target.memory
-    if memory is not None and memory.source is not None:
-        raise refuse(f"{how} changes an argument in place", NO_MUTATION)
-    shared = memory is not None and sum(user() is not None for user in memory.users) > 1
-    if shared or not target.writeable:
-        raise refuse(f"{how} changes an array that shares its memory", NO_MUTATION)
-
-
-def overwrite(tracer: Tracer, target: Traced, result: Traced, ufunc: np.ufunc | None = None) -> Traced:
-    if ufunc is not None and ufunc.signature and not same_shape(tracer, target.extents, result.extents):
-        raise ValueError(
-            f"{ufunc.__name__}: a result of shape {spell(result.extents)} "
-            f"does not fit an output of shape {spell(target.extents)}"
-        )
-    shape = broadcast_shapes(tracer, [result.extents, target.extents])
-    if not same_shape(tracer, target.extents, shape):
-        raise ValueError(
-            f"non-broadcastable output operand with shape {spell(target.extents)} "
-            f"doesn't match the broadcast shape {spell(shape)}"
-        )
-    target.node = fill(tracer, tracer.cast(result.node, target.dtype), target.extents)
-    target.memory = target.step = None
-    return target
-
-
 def same_shape(tracer: Tracer, a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(tracer.assume.equate, a, b))
 
@@ -326,15 +273,15 @@ def _as_where_does(value: Any, dtype: DType) -> Any:
 
 
 @rule(np.where)
-def where(tracer: Tracer, condition: Any, *choices: Any) -> Traced:
+def where(tracer: Tracer, condition: Any, *choices: Any) -> Any:
     if not choices:
-        raise unfused("np.nonzero")
+        return RULES.get(np.nonzero, partial(by_library, "np.nonzero", np.nonzero))(tracer, condition)
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     mask, a, b = map(tracer.operand, (condition, *choices))
     with np.errstate(all="ignore"):
         dtype = tracer.supported(np.where(True, example(a), example(b)).dtype)
-    shape, strides = _result(tracer, (mask, a, b))
+    shape, strides = result_layout(tracer, (mask, a, b))
     args = (
         tracer.node(mask, BOOL),
         tracer.node(a, dtype, _as_where_does),

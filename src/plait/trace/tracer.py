@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,14 +16,17 @@ from plait.base.sizes import Shape, Size, dense_strides, evaluate
 from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
-from plait.graph.rewrites import multiply_and_sum, simplify, substitute_sizes
-from plait.trace import elementwise, rules  # noqa: F401
-from plait.trace.array import Memory, Traced
+from plait.graph.rewrites import bypass, multiply_and_sum, simplify, substitute_sizes
+from plait.trace import creation, elementwise, rules, writes  # noqa: F401
+from plait.trace.array import Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
-from plait.trace.constants import compact_copy
-from plait.trace.dispatch import check_owner, refuse, thread
+from plait.trace.changes import stores_of
+from plait.trace.constants import compact_copy, is_uniform
+from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, map_nested, nested, refuse, thread
 from plait.trace.host import SIZES, Term
+from plait.trace.local import Local, present, traced
+from plait.trace.memory import Memory
 from plait.trace.number import Number, compute, of_size
 
 Operand: TypeAlias = Traced | Number | np.generic | int | float
@@ -37,17 +42,27 @@ def _convert(value: Any, dtype: DType) -> Any:
     return np.asarray(value).astype(dtype) if isinstance(value, np.generic) else np.asarray(value, dtype)
 
 
-class Tracer:
-    """Records one call of a function, as a context manager.
+def _keep_input() -> bool:
+    raise refuse("this changes an input in place", NO_MUTATION)
 
-    `on_constant` sees each real ndarray that meets a traced value. It may return a traced array to use in
-    its place, or raise. Otherwise the array's present contents become part of the trace.
-    """
+
+def _keep_constant() -> bool:
+    problem = "a traced value is written into an array that a library made from constants"
+    raise refuse(problem, "Copy that array with np.array first.")
+
+
+class Tracer:
+    """Records one call of a function, as a context manager."""
 
     keeps_products = True  # or else they are written out as multiplications and sums
+    present = staticmethod(present)
 
-    def __init__(self, on_constant: Callable[[Any], object] | None = None) -> None:
-        self.on_constant = on_constant
+    def __init__(self) -> None:
+        self.operations, self.most_operations = itertools.count(1), math.inf
+        self.locals: weakref.WeakValueDictionary[int, Local] = weakref.WeakValueDictionary()  # by real array
+        self.holds_numbers = False  # whether one went into an array, where its value cannot be asked for
+        self.changed: dict[Memory, None] = {}  # the arguments that were written, in order
+        self.shortcuts: dict[Node, Node] = {}  # reads, and the written values that will take their place
         self.namespace: object = np  # what `x.__array_namespace__()` gives
         self.recording = False
         self.refusal: TraceError | None = None
@@ -72,14 +87,23 @@ class Tracer:
         if self.refusal is not None and isinstance(error, Exception) and not isinstance(error, TraceError):
             raise self.refusal  # somebody caught it, and failed in another way
 
-    def array(self, shape: Iterable[Size], dtype: Any, strides: Iterable[Size] | None = None) -> Traced:
-        """The stand-in for the next source, an ndarray. Strides count elements; the default is C order."""
+    def array(
+        self,
+        shape: Iterable[Size],
+        dtype: Any,
+        strides: Iterable[Size] | None = None,
+        permit: Callable[[], bool] = _keep_input,
+    ) -> Traced:
+        """The stand-in for the next source, an ndarray. Strides count elements; the default is C order.
+
+        If `permit` lets it be written, the trace has `stores`.
+        """
         shape = tuple(shape)
         strides = dense_strides(shape) if strides is None else tuple(strides)
         self.line = user_line()
         source = Term()
         value = Traced(self, self._input(source, shape, self.supported(np.dtype(dtype)), strides), strides)
-        value.memory = Memory(value.node, strides, source, [weakref.ref(value)])
+        value.memory, value.permit = Memory(self, value.node, strides, source), permit
         self._sources.append(source)
         return value
 
@@ -99,7 +123,10 @@ class Tracer:
         if self.refusal is not None:
             raise self.refusal
         results = Results(leaves, self.checks)
+        stores = stores_of(self, tuple(self._feeds), results.outputs)
         graph = Graph(tuple(self._feeds), tuple(self._nodes), tuple(results.outputs))
+        if self.shortcuts and written is None:
+            graph = bypass(graph, self.shortcuts)
         if self.assume.replaced:
             graph = substitute_sizes(graph, self.assume.replaced)
         if written is None:
@@ -109,7 +136,9 @@ class Tracer:
         sources = tuple(self._sources)
         holds = condition(sources, self.guards, self.assume)
         numbers = bool(self._scalars) or any(isinstance(leaf, Number) for leaf in leaves)
-        return Trace(graph, holds, sources, tuple(self._feeds.values()), results.recipe, numbers)
+        errors = tuple({check.kind: None for check in self.checks})
+        feeds = tuple(self._feeds.values())
+        return Trace(graph, holds, sources, feeds, results.recipe, numbers, stores, errors)
 
     # The rest is for the rules.
 
@@ -142,7 +171,7 @@ class Tracer:
 
     def fuses(self, ufunc: np.ufunc, inputs: Sequence[object], options: Mapping[str, object]) -> bool:
         """Whether a call on numbers and real arrays can join the graph, so that it needs no value."""
-        arrays = [value for value in inputs if not isinstance(value, Number)]
+        arrays = [present(value) for value in inputs if not isinstance(value, Number)]
         plain = all(type(value) is np.ndarray and value.dtype in SHORT_NAMES for value in arrays)
         return plain and not options and elementwise.row_name(ufunc) is not None
 
@@ -156,7 +185,7 @@ class Tracer:
 
     def operand(self, value: Any) -> Operand:
         """What a rule can compute with, from anything that NumPy takes for an array."""
-        kind = type(value)
+        kind = type(value := present(value))
         if kind is Traced or kind is Number:
             check_owner(value.tracer)
             if kind is Number and type(value.example) not in (int, float):
@@ -164,8 +193,7 @@ class Tracer:
         elif isinstance(value, np.generic):
             self.supported(value.dtype)
         elif kind is np.ndarray:
-            replacement = None if self.on_constant is None else self.on_constant(value)
-            return self.operand(replacement) if is_traced(replacement) else self._constant(value)
+            return self._constant(value)
         elif kind is not int and kind is not float:
             if not isinstance(value, int | float | complex | list | tuple | range):
                 getattr(value, "dtype", None)  # the stand-in for a captured object refuses in its own words
@@ -173,6 +201,9 @@ class Tracer:
                     f"an operand of type {kind.__name__} has no fused form",
                     "Pass plain NumPy arrays and numbers.",
                 )
+            value = map_nested(present, value)
+            if Traced in map(type, nested(value)):
+                return self.operand(RULES[np.array](self, value))
             array = np.asarray(value)
             return self._constant(array) if array.ndim else self.operand(array[()])
         operand: Operand = value
@@ -184,6 +215,17 @@ class Tracer:
             return operand
         dtype = np.asarray(operand.example if isinstance(operand, Number) else operand).dtype
         return Traced(self, self.node(operand, self.supported(dtype)), (), scalar=True)
+
+    def shared(self, value: Any) -> Traced:
+        """As `lift`, for an array that may be written through the result or through a view of it."""
+        local = value if type(value) is Local else self.locals.get(id(value))
+        return self.lift(value) if local is None else traced(local)
+
+    def variable(self, array: Any) -> Traced:
+        """A traced array that starts with a real one's values, and takes its place."""
+        value = self._constant(array)
+        value.permit = None
+        return value
 
     def node(self, operand: Operand, dtype: DType, convert: Callable[..., Any] = _convert) -> Node:
         """An operand as `dtype`. `convert(scalar, dtype)` makes a 0-d array, now or at each call."""
@@ -205,7 +247,7 @@ class Tracer:
         """The array with this layout that `make(*shape)` gives, at each call."""
         term = Term(make, tuple(self.term(evaluate, extent, SIZES) for extent in shape))
         value = Traced(self, self._input(term, shape, dtype, strides), strides)
-        value.writeable = False
+        value.permit = _keep_constant
         return value
 
     def cast(self, node: Node, dtype: DType) -> Node:
@@ -218,8 +260,8 @@ class Tracer:
 
     def _constant(self, array: Any) -> Traced:
         dtype = self.supported(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
-        if array.ndim == 0:
-            node = self.node(array[()], dtype)
+        if array.size and is_uniform(array):
+            node = elementwise.fill(self, self.node(array[(0,) * array.ndim], dtype), array.shape)
         else:
             distinct, copy = compact_copy(array, dtype)
             # The function may change its array between two uses, so identity alone does not tell.
@@ -229,5 +271,5 @@ class Tracer:
                 self._constants[id(array)] = (array, contents, self._input(copy, array.shape, dtype, strides))
             node = self._constants[id(array)][2]
         value = Traced(self, node, tuple(stride // dtype.itemsize for stride in array.strides))
-        value.writeable = False  # a write would not reach the real array
+        value.permit = _keep_constant
         return value

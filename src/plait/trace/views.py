@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from plait.base.dtypes import BOOL
 from plait.base.sizes import Shape, Size, cdiv, dense_strides, exact_quotient, product
 from plait.graph import ir
 from plait.graph.ir import Node
 from plait.trace import layout
-from plait.trace.array import Memory, Step, Traced
-from plait.trace.dispatch import refuse, rule
+from plait.trace.array import Traced
+from plait.trace.dispatch import RULES, rule, unfused
 from plait.trace.elementwise import broadcast_shapes, order_letter, spell
+from plait.trace.memory import Memory, Step
 from plait.trace.number import as_size, pinned
 
 if TYPE_CHECKING:
@@ -26,14 +27,23 @@ if TYPE_CHECKING:
 def view_of(
     of: Traced, node: Node, strides: Shape, take: Callable[[Any, Any], Any], how: Any, offset: Size = 0
 ) -> Traced:
-    view = Traced(of.tracer, node, strides)
+    """`node` is made by view operations, from `of.first` or from `of.node`."""
+    tracer = of.tracer
+    path: list[Node] = []
+    while node is not of.first and node is not of._node:
+        path.insert(0, node)
+        node = node.args[0] if node.args else of.first  # an eager kernel's nodes keep no arguments
+    if node is not of.first:
+        node = of.first
+        path = [node := tracer.emit(each.op, (node,), each.shape, each.dtype) for each in path]
+    view = Traced(tracer, path[-1] if path else node, strides)
     if of.scalar:  # NumPy makes a new 0-d array of it first
-        of = Traced(of.tracer, of.node, ())
+        of = Traced(tracer, of.node, ())
     if of.memory is None:
-        of.memory = Memory(of.node, of.element_strides, None, [weakref.ref(of)])
-    view.memory, view.writeable = of.memory, of.writeable
-    view.step = Step(of.step, take, how, node, strides, offset + (of.step.offset if of.step else 0))
-    of.memory.users.append(weakref.ref(view))
+        of.memory = Memory(tracer, of.node, of.element_strides)
+    offset += of.step.offset if of.step else 0
+    view.step = Step(of.step, take, how, view.first, tuple(path), strides, offset)
+    view.memory, view.writeable, view.permit = of.memory, of.writeable, of.permit
     return view
 
 
@@ -48,7 +58,7 @@ def as_shape(shape: Any) -> Shape:
 
 def _permuted(array: Traced, order: tuple[int, ...]) -> Traced:
     shape, strides = (tuple(sizes[axis] for axis in order) for sizes in array.layout)
-    node = array.tracer.emit(ir.Transpose(order), (array.node,), shape, array.dtype)
+    node = array.tracer.emit(ir.Transpose(order), (array.first,), shape, array.dtype)
     return _scalar_again(array, view_of(array, node, strides, np.ndarray.transpose, order))
 
 
@@ -97,15 +107,15 @@ def _reshaped(array: Traced, shape: Shape, order: str = "C", copy: bool | None =
     if order == "F" or (order == "A" and layout.is_fortran(array.layout)):
         flipped = _reshaped(_permuted(array, tuple(range(array.ndim))[::-1]), shape[::-1], "C", copy)
         return _permuted(flipped, tuple(range(len(shape)))[::-1])
-    node = tracer.emit(ir.Reshape(), (array.node,), shape, array.dtype)
     if not copy and (strides := layout.reshaped_strides(array.layout, shape)) is not None:
+        node = tracer.emit(ir.Reshape(), (array.first,), shape, array.dtype)
         return view_of(array, node, strides, np.ndarray.reshape, shape)
     if not copy:
         for extent in array.extents:
             tracer.assume.at_most(2, extent)  # or else NumPy might do without the copy
     if copy is False:
         raise ValueError("Unable to avoid creating a copy while reshaping.")
-    return Traced(tracer, node, dense_strides(shape))
+    return Traced(tracer, tracer.emit(ir.Reshape(), (array.node,), shape, array.dtype), dense_strides(shape))
 
 
 @rule(np.reshape)
@@ -173,7 +183,7 @@ def expand_dims(tracer: Tracer, a: Any, axis: Any) -> Traced:
 
 
 def _stretched(array: Traced, shape: Shape, take: Callable[[Any, Any], Any]) -> Traced:
-    node = array.tracer.emit(ir.Broadcast(), (array.node,), shape, array.dtype)
+    node = array.tracer.emit(ir.Broadcast(), (array.first,), shape, array.dtype)
     view = view_of(array, node, layout.stretched(array.layout, len(shape)), take, shape)
     view.writeable = False
     return view
@@ -197,7 +207,7 @@ def _broadcast_beside(array: Any, shape: tuple[int, ...]) -> Any:
 
 @rule(np.broadcast_arrays)
 def broadcast_arrays(tracer: Tracer, *args: Any, subok: bool = False) -> tuple[Traced, ...]:
-    arrays = [Traced(tracer, x.node, ()) if x.scalar else x for x in map(tracer.lift, args)]
+    arrays = [Traced(tracer, x.node, ()) if x.scalar else x for x in map(tracer.shared, args)]
     shape = broadcast_shapes(tracer, [array.extents for array in arrays])
     return tuple(x if x.extents == shape else _stretched(x, shape, _broadcast_beside) for x in arrays)
 
@@ -237,17 +247,23 @@ def _position(tracer: Tracer, part: Any, extent: Size, axis: int) -> Size:
     return position
 
 
+def index_kind(key: tuple[Any, ...]) -> str:
+    """Whether the index is "basic", has a traced "mask", or else is "advanced"."""
+    kind = "basic"
+    for part in key:
+        if hasattr(type(part), "defers_traced") or (type(part) is Traced and part.dtype == BOOL):
+            return "mask"
+        basic = part is ... or isinstance(part, int | np.integer | float | np.floating | str | slice | None)
+        if not basic or isinstance(part, Traced | bool):
+            kind = "advanced"
+    return kind
+
+
 def _spelled_out(array: Traced, key: tuple[Any, ...]) -> list[Any]:
     """The index with a part for every axis."""
     for part in key:
-        if not isinstance(part, Traced) and isinstance(part, float | np.floating | str):
+        if isinstance(part, float | np.floating | str):
             array.dummy()[pinned(part)]  # raises NumPy's error
-        basic = part is ... or isinstance(part, int | np.integer | slice | None)
-        if not basic or isinstance(part, Traced | bool):
-            raise refuse(
-                "indexing with an array, a list or a bool has no fused form",
-                "Use slices, or np.where(mask, x, 0) for a mask, or index outside the fused function.",
-            )
     array.dummy()[tuple(part if part is None or part is ... else slice(None) for part in key)]
     rest = [slice(None)] * (array.ndim - sum(part is not None and part is not ... for part in key))
     at = next((i for i, part in enumerate(key) if part is ...), len(key))
@@ -255,8 +271,24 @@ def _spelled_out(array: Traced, key: tuple[Any, ...]) -> list[Any]:
 
 
 @rule(operator.getitem)
-def getitem(tracer: Tracer, array: Traced, key: Any) -> Traced:
+def getitem(tracer: Tracer, array: Traced, key: Any) -> Any:
     key = key if isinstance(key, tuple) else (key,)
+    if (kind := index_kind(key)) != "basic":
+        return by_index("select" if kind == "mask" else "gather", tracer, array, key)
+    view = window(tracer, array, key)
+    return (
+        view if view.ndim or any(part is ... for part in key) else Traced(tracer, view.node, (), scalar=True)
+    )
+
+
+def by_index(name: str, tracer: Tracer, *args: Any) -> Any:
+    if name not in RULES:
+        raise unfused("indexing with an array, a list or a bool")
+    return RULES[name](tracer, *args)
+
+
+def window(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Traced:
+    """The view that a basic index gives, even if that is one element."""
     ranges: list[tuple[Size, Size, int]] = []
     result: list[tuple[Size, Size]] = []  # extents and strides
     real_key: list[Any] = []
@@ -275,10 +307,8 @@ def getitem(tracer: Tracer, array: Traced, key: Any) -> Traced:
         real_key.append(part)
     starts, lengths, steps = (tuple(each[i] for each in ranges) for i in range(3))
     shape, new_strides = (tuple(each[i] for each in result) for i in range(2))
-    node = tracer.emit(ir.Slice(starts, steps), (array.node,), lengths, array.dtype)
+    node = tracer.emit(ir.Slice(starts, steps), (array.first,), lengths, array.dtype)
     if shape != lengths:
         node = tracer.emit(ir.Reshape(), (node,), shape, array.dtype)
-    if not shape and not any(part is ... for part in key):
-        return Traced(tracer, node, (), scalar=True)
     offset = sum((start * stride for start, stride in zip(starts, strides, strict=True)), 0)
     return view_of(array, node, new_strides, operator.getitem, (*real_key, ...), offset)

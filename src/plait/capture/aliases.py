@@ -1,0 +1,119 @@
+"""The arrays that a function may change, and the guards that keep a trace from missing their aliases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from plait.capture.guards import Source
+from plait.driver.arrays import DeviceArray
+from plait.streams.devices import CPU
+from plait.trace import Traced
+from plait.trace.dispatch import NO_MUTATION
+
+if TYPE_CHECKING:
+    from plait.capture.mirror import Mirror
+
+_FEW = 6  # pairs: for more, sorting the addresses is quicker
+_MOST_WORK = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """An array, which `place` finds at each call. `array` is None for a Spec."""
+
+    place: Source
+    array: Any
+    traced: Traced
+
+
+class Aliases:
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self.overlap = False  # whether a changed array shares memory with another: stores must then come last
+        self._held: list[_Held] = []
+
+    def array(self, layout: tuple[Any, Any, Any], place: Source, array: Any, copied: bool = False) -> Traced:
+        """The stand-in for an array. If it is `copied`, kernels get a copy of the one at `place`."""
+        mirror, guards = self.mirror, self.mirror.guards
+
+        def permit() -> bool:
+            if mirror.launching:
+                raise mirror.refuse("the function changes an array that outlives the call", NO_MUTATION)
+            flag = "writeable" if type(array) is DeviceArray else "flags.writeable"
+            writeable = array is None or (array if type(array) is DeviceArray else array.flags).writeable
+            guards.require(f"{'' if writeable else 'not '}{place.name}.{flag}")
+            if writeable and (copied or (array is not None and overlaps_itself(array))):
+                problem = "the function changes an array that is unaligned, byte-swapped or overlaps itself"
+                raise mirror.refuse(problem, "Pass an ordinary array.")
+            return bool(writeable)
+
+        self._held.append(_Held(place, array, mirror.tracer.array(*layout, permit=permit)))
+        return self._held[-1].traced
+
+    def finish(self) -> None:
+        """A trace takes its arrays to be apart. That is right too if no read could see a write to another."""
+        mirror, turns = self.mirror, {memory: k for k, memory in enumerate(self.mirror.tracer.changed)}
+        held = sorted(self._held, key=lambda each: turns.get(each.traced.memory, len(turns)))  # type: ignore[arg-type]
+        if mirror.device not in (None, CPU) and any(type(h.array) is np.ndarray for h in held[: len(turns)]):
+            raise mirror.refuse("a function on a GPU changes an array on the host", "Move it to the GPU.")
+        if not turns or len(held) == 1:
+            return
+        pairs = overlaps(len(turns), *[np.empty(0) if each.array is None else each.array for each in held])
+        name, places = mirror.guards.name, ", ".join(each.place.name for each in held)
+        mirror.guards.require(f"{name(overlaps)}({len(turns)}, {places}) == {name(pairs)}")
+        self.overlap = bool(pairs)
+        for changed, other in pairs:
+            memory = held[other].traced.memory
+            if other < len(turns) or (memory is not None and memory.read_after > changed):
+                raise mirror.refuse(
+                    "the function changes an array, and then uses another that shares its memory",
+                    "Pass the whole array once, and take the views inside the function.",
+                )
+
+    def close(self) -> None:
+        self._held.clear()
+
+
+def overlaps(changed: int, *arrays: Any) -> list[tuple[int, int]]:
+    """The pairs of arrays that may share memory, and whose first is among the first `changed`."""
+    for array in arrays:
+        if type(array) is not np.ndarray or not array.flags.owndata:
+            break
+    else:
+        return []
+    if changed * len(arrays) <= _FEW:
+        pairs = [(i, j) for i in range(changed) for j in range(i + 1, len(arrays))]
+    else:
+        spans = [
+            (*(x.bounds() if type(x) is DeviceArray else byte_bounds(x)), k) for k, x in enumerate(arrays)
+        ]
+        spans.sort()
+        pairs = []
+        for place, (_, end, i) in enumerate(spans):
+            while (place := place + 1) < len(spans) and spans[place][0] < end:
+                pairs.append((min(i, spans[place][2]), max(i, spans[place][2])))
+    return sorted((i, j) for i, j in pairs if i < changed and may_share(arrays[i], arrays[j]))
+
+
+def may_share(a: Any, b: Any) -> bool:
+    if (type(a) is DeviceArray) is not (type(b) is DeviceArray):
+        return False
+    try:
+        a, b = (a.shadow(), b.shadow()) if type(a) is DeviceArray else (a, b)
+        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(array: Any) -> bool:
+    """Whether two of its elements may be one, as in a broadcast or a sliding window."""
+    reach = array.itemsize
+    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and step < reach:
+            return bool(array.size)
+        reach += step * (extent - 1)
+    return False
