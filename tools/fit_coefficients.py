@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from mpmath import mp, mpf
@@ -56,11 +56,37 @@ def odd_fit(meaning: str, terms: tuple[int, int], end: mpf, function: Callable[[
     return Fit(meaning, terms, (mpf(0), end**2), target, of_root(lambda x: x**3 / function(x)))
 
 
+def log_rows() -> list[tuple[mpf, mpf, mpf]]:
+    """16 intervals of significands, evenly spaced in their bits from 47/64, each with a c near its inverse.
+
+    c is so short that m c - 1 is exact.
+    """
+    ends = [mpf(47 + 2 * i) / 64 for i in range(9)] + [mpf(33 + 2 * i) / 32 for i in range(8)]
+    rows = []
+    for start, end in pairwise(ends):
+        for steps in (64, 32, 16):
+            c = 1 if start < 1 < end else mp.nint(2 * steps / (start + end)) / steps
+            if max(1 - start * c, end * c - 1) * steps <= (1 if end < 1 else 2):
+                break
+        rows.append((start, end, c))
+    return rows
+
+
+def log_table(digits: int, short: int) -> list[mpf]:
+    """The first part of log(c) has no lower bits than that of log(2), so that their sum is exact."""
+    table = []
+    for _, _, c in log_rows():
+        high = mp.ldexp(mp.nint(mp.ldexp(mp.log(c), short)), -short)
+        table += [c, high, rounded(mp.log(c) - high, digits)]
+    return table
+
+
 def fits() -> dict[str, Fit]:
     zero, one, root2 = mpf(0), mpf(1), mp.sqrt(2)
     # The quotient of a range reduction comes from a rounded constant, so remainders overshoot a little.
     half_ln2, eighth_turn = mp.ln2 / 2 * mpf("1.001"), mp.pi / 4 * mpf("1.01")
     mantissas, ratio = (1 / root2 - 1, root2 - 1), (root2 - 1) / (root2 + 1)
+    rests = [m * c - 1 for *ends, c in log_rows() for m in ends]
     return {
         "exp": Fit(
             "exp(r) = 1 + r + r**2 P(r)",
@@ -68,6 +94,13 @@ def fits() -> dict[str, Fit]:
             (-half_ln2, half_ln2),
             lambda r: (mp.expm1(r) - r) / r**2,
             lambda r: r**2 / abs(mp.expm1(r)),
+        ),
+        "exp_short": Fit(
+            "exp(r) = 1 + r + r**2 P(r), for a sixteenth of an octave",
+            (2, 5),
+            (-half_ln2 / 16, half_ln2 / 16),
+            lambda r: (mp.expm1(r) - r) / r**2,
+            lambda r: r**2,
         ),
         "exp2": Fit(
             "2**r = 1 + r P(r)",
@@ -91,18 +124,18 @@ def fits() -> dict[str, Fit]:
             of_root(lambda s: s**3 / (2 * mp.atanh(s))),
         ),
         "log_precise": Fit(
-            "log((1 + s) / (1 - s)) = 2 s + 2/3 s**3 + s**5 P(s**2)",
-            (3, 8),
-            (zero, ratio**2),
-            of_root(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5),
-            of_root(lambda s: s**5 / (2 * mp.atanh(s))),
+            "log(1 + r) = r - r**2 / 2 + r**3 P(r)",
+            (4, 9),
+            (min(rests), max(rests)),
+            lambda r: (mp.log1p(r) - r + r**2 / 2) / r**3,
+            lambda r: r**2 * 2**10,
         ),
         "cbrt": Fit(
-            "cbrt(1 + f) = P(f), as a first guess",
+            "(1 - e)**(-2/3) = P(e), to half the precision",
             (4, 7),
-            mantissas,
-            lambda f: mp.cbrt(1 + f),
-            lambda f: 1 / mp.cbrt(1 + f),
+            (-mpf("0.115"), mpf("0.115")),
+            lambda e: 1 / mp.cbrt(1 - e) ** 2,
+            lambda e: mp.cbrt(1 - e) ** 2,
         ),
         "sin": odd_fit("sin(r) = r + r**3 P(r**2)", (3, 6), eighth_turn, mp.sin),
         "cos": Fit(
@@ -277,7 +310,12 @@ def section(which: int) -> list[str]:
         ("log10_2", "log10(2)", split(mp.log10(2), (digits, digits))),
         ("log2_e", "log2(e)", split(1 / mp.ln2, (digits, digits))),
         ("log10_e", "log10(e)", split(1 / mp.ln10, (digits, digits))),
-        ("two_thirds", "2/3", split(mpf(2) / 3, (digits, digits))),
+        (
+            "exp_table",
+            "2**(i/16), in two parts",
+            [p for i in range(16) for p in split(mp.root(2**i, 16), (digits, digits))],
+        ),
+        ("log_table", "rows of c, and log(c) in two parts", log_table(digits, short)),
         ("half_pi", "pi/2, in positive parts", split(mp.pi / 2, (digits,) * 3, "d")),
         ("half_pi_short", "pi/2, with a first part of two bits", split(mp.pi / 2, (2, digits))),
     ]:

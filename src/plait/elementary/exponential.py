@@ -7,6 +7,7 @@ import math
 from plait.elementary.floats import (
     at_least,
     at_most,
+    bits,
     constants,
     exact_product,
     exponent_from,
@@ -17,7 +18,7 @@ from plait.elementary.floats import (
     power_of_two,
     scale,
 )
-from plait.loops.expr import Expr, fma, select
+from plait.loops.expr import Expr, fma, lookup, prim, select
 
 LN2 = math.log(2)
 
@@ -94,6 +95,18 @@ def exp_of_sum(high: Expr, low: Expr) -> Expr:
     """exp(high + low), so close before its last rounding that a result which is a float comes out exact."""
     n, linear, rest = exp_parts(high, low)
     return scale(linear + rest, n)
+
+
+def exp_of_moderate_sum(high: Expr, low: Expr) -> Expr:
+    """As `exp_of_sum`, with a shorter polynomial, for |high| below the exponent bias. n is in sixteenths."""
+    rounder = format_of(high).rounder / 16
+    shifted = fma(high, 1 / LN2, rounder)
+    n, row = shifted - rounder, bits(shifted) & 15
+    ln2, ln2_low = constants("ln2_full", high)
+    r = fma(n, -ln2, high) + fma(n, -ln2_low, low)
+    step, step_low = (lookup(constants("exp_table", r)[i::2], r.dtype, row) for i in range(2))
+    growth = fma(r * r, polynomial(r, constants("exp_short", r)), r)
+    return scale(step + fma(step, growth, step_low), prim("floor", n))
 
 
 def exp10(x: Expr) -> Expr:

@@ -114,6 +114,12 @@ def _horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     return total
 
 
+def in_pairs(x: Expr, coefficients: Sequence[Operand]) -> Expr:
+    """A polynomial with half the latency of Horner's rule, and a little more rounding error."""
+    pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
+    return _horner(x * x, [_horner(x, pair) if pair[1:] else pair[0] for pair in pairs])
+
+
 def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     """The polynomial with these coefficients, lowest first.
 
@@ -123,8 +129,7 @@ def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     if len(coefficients) < 10:
         return _horner(x, coefficients)
     lowest = 4 - len(coefficients) % 2
-    pairs = [_horner(x, coefficients[i : i + 2]) for i in range(lowest, len(coefficients), 2)]
-    return _horner(x, [*coefficients[:lowest], _horner(x * x, pairs)])
+    return _horner(x, [*coefficients[:lowest], in_pairs(x, coefficients[lowest:])])
 
 
 def exact_product(a: Expr, b: Operand) -> tuple[Expr, Expr]:

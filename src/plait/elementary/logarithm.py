@@ -9,26 +9,33 @@ from plait.base.dtypes import F32, I32
 from plait.elementary.floats import (
     bits,
     constants,
-    exact_product,
     format_of,
+    in_pairs,
     ordered_sum,
     polynomial,
     sign_of,
 )
-from plait.loops.expr import Expr, Operand, const, fma, select
+from plait.loops.expr import Expr, Operand, const, fma, lookup, select
+
+_TABLE_START = 47 / 64  # as in tools/fit_coefficients.py. It puts 1 in the middle of a row.
+
+
+def _split_at(x: Expr, least: float) -> tuple[Expr, Expr, Expr]:
+    """k and m, where x = 2**k m and least <= m < 2 least, and how far the bits of x are above `least`."""
+    form = format_of(x)
+    above = bits(x) - form.bits_of(least)
+    m = ((above & form.fraction_mask) + form.bits_of(least)).bitcast(x.dtype)
+    if x.dtype == F32:
+        return (above.bitcast(I32) >> form.fraction_bits).cast(F32), m, above
+    # AVX2 can neither shift a signed 64-bit integer nor convert one, so k + bias goes in a float's low bits.
+    field = (above + form.bits_of(1)) >> form.fraction_bits
+    return (field | form.bits_of(form.rounder)).bitcast(x.dtype) - (form.rounder + form.bias), m, above
 
 
 def split(x: Expr) -> tuple[Expr, Expr]:
     """k and f, both exact, for a positive normal x. For any other x they are finite and mean nothing."""
-    form = format_of(x)
-    least = form.bits_of(math.sqrt(0.5))
-    above = bits(x) - least
-    f = ((above & form.fraction_mask) + least).bitcast(x.dtype) - 1
-    if x.dtype == F32:
-        return (above.bitcast(I32) >> form.fraction_bits).cast(F32), f
-    # AVX2 can neither shift a signed 64-bit integer nor convert one, so k + bias goes in a float's low bits.
-    field = (above + form.bits_of(1)) >> form.fraction_bits
-    return (field | form.bits_of(form.rounder)).bitcast(x.dtype) - (form.rounder + form.bias), f
+    k, m, _ = _split_at(x, math.sqrt(0.5))
+    return k, m - 1
 
 
 def split_any(x: Expr) -> tuple[Expr, Expr]:
@@ -37,6 +44,13 @@ def split_any(x: Expr) -> tuple[Expr, Expr]:
     denormal = x < form.least_normal
     k, f = split(select(denormal, x * 2.0**form.width, x))
     return select(denormal, k - form.width, k), f
+
+
+def is_unusual(x: Expr) -> Expr:
+    """Whether x is anything but positive, normal and finite."""
+    form = format_of(x)
+    least = form.bits_of(form.least_normal)
+    return bits(x) - least >= form.bits_of(math.inf) - least
 
 
 def or_special(x: Expr, result: Expr) -> Expr:
@@ -81,8 +95,7 @@ def _logarithm(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     usual = combine(*split(x))
     k, f = split(x * 2.0**form.width)
     unusual = or_special(x, select(x < form.least_normal, combine(k - form.width, f), usual))
-    least = form.bits_of(form.least_normal)
-    return select(bits(x) - least >= form.bits_of(math.inf) - least, unusual, usual, lazy=True)
+    return select(is_unusual(x), unusual, usual, lazy=True)
 
 
 def log(x: Expr) -> Expr:
@@ -116,26 +129,22 @@ def log1p(x: Expr) -> Expr:
     return (bits(result) | sign_of(x)).bitcast(x.dtype)  # for -0
 
 
-def log_as_sum(x: Expr) -> tuple[Expr, Expr]:
-    """log(x) as a sum of two floats, to 8 bits more than float32 holds, or 11 more than float64.
+def log_as_sum(x: Expr, octaves: int) -> tuple[Expr, Expr]:
+    """log(x 2**octaves) for a positive normal x, as a sum of two floats, to 10 bits more than one holds.
 
-    With s = f / (2 + f), log(1 + f) = 2 s + s**3 (2/3 + ...). Both terms carry their rounding errors along.
+    A table has a short c near the inverse of the significand m, and log(c). Then r = m c - 1 is exact and
+    small, and only its square needs its rounding error carried along.
     """
-    k, f = split_any(x)
-    inverse = 1 / (f + 2)
-    s = f * inverse
-    s_low = fma(-s, f, fma(s, -2, f)) * inverse
-
-    z, z_low = exact_product(s, s)
-    cube, cube_low = exact_product(z, s)
-    two_thirds, two_thirds_low = constants("two_thirds", x)
-    series = fma(z, polynomial(z, constants("log_precise", x)), two_thirds_low)
-    factor, factor_low = ordered_sum(two_thirds, series)
-    term, term_low = exact_product(cube, factor)
-    term_low = fma(fma(z_low, s, cube_low), factor, fma(cube, factor_low, term_low))
-    slope = fma(fma(z, 2, 2), z, 2)
-
+    form = format_of(x)
+    k, m, above = _split_at(x, _TABLE_START)
+    row = above >> form.fraction_bits - 4 & 15
+    c, log_c, log_c_low = (lookup(constants("log_table", x)[i::3], x.dtype, row) for i in range(3))
+    r = fma(m, c, -1)
     high, low = constants("ln2", x)
-    linear, linear_low = ordered_sum(k * high, s + s)
-    total, total_low = ordered_sum(linear, term)
-    return or_special(x, total), fma(k, low, fma(s_low, slope, term_low) + (linear_low + total_low))
+    k = k + octaves if octaves else k
+    linear, linear_low = ordered_sum(fma(k, high, -log_c), r)
+    half = r * -0.5
+    total = fma(half, r, linear)
+    lost = fma(half, r, linear - total) + (linear_low + fma(k, low, -log_c_low))
+    square = r * r
+    return ordered_sum(total, fma(square * r, in_pairs(r, constants("log_precise", x)), lost))

@@ -52,7 +52,7 @@ def _scaled(numerator: float, denominator: float) -> Callable[[Expr], Expr]:
 
 
 _ELEMENTARY_COSTS = {
-    "exp": 14, "exp2": 14, "expm1": 30, "log": 49, "log2": 55, "log10": 57, "log1p": 35, "cbrt": 48,
+    "exp": 14, "exp2": 14, "expm1": 30, "log": 49, "log2": 55, "log10": 57, "log1p": 35, "cbrt": 30,
     "sin": 26, "cos": 26, "tan": 47, "arcsin": 23, "arccos": 28, "arctan": 25, "arctan2": 36, "hypot": 26,
     "sinh": 32, "cosh": 30, "tanh": 30, "arcsinh": 63, "arccosh": 60, "arctanh": 52,
     "logaddexp": 70, "logaddexp2": 76,
