@@ -210,6 +210,7 @@ def child(options):
 
 
 def main():
+    del sys.path[0]  # or transformers takes the kernels.py in this folder for the package of that name
     parts = {part.__name__: part for part in (cold, forward, decode, generate)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
