@@ -115,7 +115,7 @@ def engine() -> ctypes.CDLL:
     return _load(_cached(build, "engine"))
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     if named := os.environ.get("CXX", "").strip():
         with contextlib.suppress(ValueError):
             command, *rest = shlex.split(named)
@@ -141,7 +141,7 @@ def _tracing() -> tuple[str, ...]:
 
 
 def _run(folder: Path, *arguments: str) -> str:
-    command = _compiler()
+    command = compiler()
     done = subprocess.run(
         [*command, *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
@@ -176,7 +176,7 @@ def _folder() -> Iterator[Path]:
 
 def _cached(build: Callable[[Path], bytes], *parts: str) -> bytes:
     # A home folder may be shared by machines with different processors or C libraries.
-    key = disk.key("emulator", platform.machine(), *platform.libc_ver(), *_compiler(), *parts)
+    key = disk.key("emulator", platform.machine(), *platform.libc_ver(), *compiler(), *parts)
     if (data := disk.read(key)) is None:
         with _folder() as folder:
             data = build(folder)
