@@ -275,8 +275,8 @@ def test_print_to_a_file_is_a_store():
 
 @pytest.mark.parametrize(
     "x",
-    [np.ma.masked_greater(X, 4), X.astype(complex), X.astype(object), X.view(np.recarray), X.astype("m8[s]")],
-    ids=["masked", "complex", "object", "subclass", "timedelta"],
+    [np.ma.masked_greater(X, 4), X.astype("G"), X.astype(object), X.view(np.recarray), X.astype("m8[s]")],
+    ids=["masked", "long complex", "object", "subclass", "timedelta"],
 )
 def test_arrays_that_cannot_be_fused(x):
     result = falls_back(lambda x: x * 2, x, match="cannot be fused")[0]
@@ -286,7 +286,7 @@ def test_arrays_that_cannot_be_fused(x):
 def test_a_fallback_for_one_dtype_does_not_cover_others(traces):
     f = plait.fuse(lambda x: x * 2)
     with pytest.warns(plait.FallbackWarning):
-        f(X.astype(complex))
+        f(X.astype(object))
     assert_same(f(X), X * 2)
     assert len(traces) == 2
 

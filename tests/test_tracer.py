@@ -28,10 +28,10 @@ from plait.trace import Tracer, current, is_traced
         np.float32(x.sum())
         np.arange(9)[x.argmax()]
         np.einsum('ij,jk,kl', x, x, x)
-        np.sort(x)
-        np.linalg.inv(x)
-        np.where(x)
-        x[x > 0]
+        np.unique(x)
+        np.linalg.eig(x)
+        np.where(x)[0].size
+        len(x[x > 0])
         x[: x.argmax()]
         x.sum(axis=x.argmax())
         np.add(x, 1, out=x)
@@ -41,8 +41,6 @@ from plait.trace import Tracer, current, is_traced
         np.zeros((3, 3)).__iadd__(x)
         x.__setitem__(0, 1)
         setattr(x + 1, "shape", (9,))
-        x * 1j
-        x.astype(complex)
         x.astype(">f4")
         x.astype(str)
         x.astype(np.longdouble)

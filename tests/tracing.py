@@ -75,6 +75,10 @@ def _axis_order(array):
     return sorted((i for i in range(array.ndim) if array.shape[i] > 1), key=lambda i: -abs(array.strides[i]))
 
 
+def _is_read_only(array):
+    return memoryview(array.real.view(f"u{array.real.itemsize}")).readonly
+
+
 def _assert_values(got, expected, ulps):
     if expected.dtype not in FLOATS:
         return np.testing.assert_array_equal(got, expected)
@@ -98,9 +102,7 @@ def assert_same(got, expected, args=(), ulps=0):
         _assert_values(a, b, ulps)
         if isinstance(b, np.ndarray) and b.size:
             assert _axis_order(a) == _axis_order(b)
-            assert (
-                memoryview(a.view(f"u{a.itemsize}")).readonly == memoryview(b.view(f"u{b.itemsize}")).readonly
-            )
+            assert _is_read_only(a) == _is_read_only(b)
     pairs = [(a, b) for a, b in zip([*got, *args], [*expected, *args], strict=True) if type(b) is np.ndarray]
     for (a, b), (c, d) in itertools.combinations(pairs, 2):
         assert (a is c) == (b is d)

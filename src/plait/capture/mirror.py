@@ -40,6 +40,8 @@ from plait.streams.promise import TensorAsync
 from plait.streams.stream import Stream, snapshot
 from plait.streams.tensor import Tensor, device_array, host_array, wrapped
 from plait.trace import Tracer, current
+from plait.trace.complexes import Complex
+from plait.trace.pairs import PART_OF, as_pairs
 
 T = TypeVar("T")
 
@@ -252,6 +254,9 @@ class Mirror:
             if kind != "torch":  # another library's, such as JAX's
                 source = place = guards.step(source, "{1}({0})", host_array, item=True)
                 value = array = host_array(value)
+        if type(value) is np.ndarray and value.dtype in PART_OF and not self.overload:
+            guards.require(f"{source.name}.dtype == {guards.name(value.dtype)}")
+            return Complex(self._array(as_pairs(value), guards.step(source, "{1}({0})", as_pairs, item=True)))
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])

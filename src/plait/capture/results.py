@@ -14,8 +14,11 @@ from plait.streams.host import is_numeric, made_ready
 from plait.streams.stream import snapshot
 from plait.streams.tensor import computed, tensor, wrapped
 from plait.trace import Traced, is_traced
+from plait.trace.complexes import Complex
+from plait.trace.deferred import Deferred
 from plait.trace.dispatch import nested
 from plait.trace.local import settled_form
+from plait.trace.pairs import as_complex
 
 _SEQUENCES = (tuple, list, set, frozenset)
 _MAPPINGS = (dict, collections.OrderedDict)
@@ -26,7 +29,7 @@ class Results:
 
     def __init__(self, mirror: Mirror, result: object) -> None:
         self.leaves: list[object] = []
-        self.lines: list[str] = []
+        self.lines = [f"{mirror.guards.name(warn)}()" for warn in mirror.substitutes.warnings]
         self._mirror = mirror
         self._made: dict[int, tuple[object, str]] = {}
         for leaf in nested(result):
@@ -56,6 +59,12 @@ class Results:
         if is_traced(value):
             quicker = mirror.export is wrapped and not mirror.launching
             return (name(computed) + "({})" if quicker else export).format(self._leaf(value))
+        if issubclass(kind, Deferred):
+            if kind is not Complex or mirror.export or mirror.launching:
+                value.unknown("returning it")
+            return f"{name(as_complex)}({self._leaf(value.held)})" + ("[()]" if value.scalar else "")
+        if issubclass(kind, tuple) and hasattr(kind, "_make") and trust.is_pure_class(kind):  # as np.linalg's
+            return f"{name(kind)}._make({self._of(tuple(value))})"
         if kind is np.ndarray and not value.dtype.hasobject:  # made from constants; the caller may change it
             return export.format(f"{name(value.copy('K'))}.copy('K')")
         if trust.is_constant(value) or kind is range:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from plait.capture import trust
 from plait.capture.guards import MISSING, Source
 from plait.trace import is_traced
+from plait.trace.deferred import Deferred
 from plait.trace.local import Local
 
 if TYPE_CHECKING:
@@ -211,7 +212,9 @@ class _TypeType(type):
         if issubclass(type(value), type):
             metaclass = next(kind for kind in type(value).__mro__ if not kind.__module__.startswith("plait."))
             return cls if metaclass is type else metaclass
-        disguised = is_traced(value) or issubclass(type(value), Opaque | Module | List | Dict | Local)
+        disguised = is_traced(value) or issubclass(
+            type(value), Opaque | Module | List | Dict | Local | Deferred
+        )
         kind = value.__class__ if disguised or "__disguised__" in vars(type(value)) else type(value)
         return cls if kind is type else kind
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
+import sys
 import types
 import typing
 import warnings
@@ -16,10 +18,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.source import user_line
+from plait.base.source import user_frame, user_line
+from plait.capture import classes
 from plait.capture.standins import Type
-from plait.trace import is_traced
+from plait.trace import is_traced, library_calls
 from plait.trace.creation import SUBSTITUTES
+from plait.trace.deferred import Deferred
 from plait.trace.elementwise import example
 from plait.trace.local import present
 
@@ -33,6 +37,7 @@ _METHODS = {
     id(getattr): "_getattr",
     id(np.geterr): "_geterr",
     id(np.seterr): "_seterr",
+    id(warnings.warn): "_warn",
     id(warnings.catch_warnings): "_catch_warnings",
     id(warnings.simplefilter): "_simplefilter",
     id(warnings.filterwarnings): "_filterwarnings",
@@ -40,7 +45,7 @@ _METHODS = {
 
 
 def has_substitute(value: object) -> bool:
-    return id(value) in _METHODS or id(value) in SUBSTITUTES
+    return id(value) in _METHODS or id(value) in SUBSTITUTES or library_calls.substitute(value) is not None
 
 
 class Substitutes:
@@ -48,9 +53,14 @@ class Substitutes:
         self.mirror = mirror
         self._errors = dict(np.geterr())
         self._catching = 0
+        self.warnings: list[Callable[[], None]] = []  # to be given again at each call
 
     def of(self, function: object) -> Any:
-        return SUBSTITUTES.get(id(function)) or getattr(self, _METHODS[id(function)])
+        return (
+            getattr(self, _METHODS[id(function)])
+            if id(function) in _METHODS
+            else SUBSTITUTES.get(id(function)) or library_calls.substitute(function)
+        )
 
     def quietly(self) -> np.errstate:
         """For the whole trace. Unlike "ignore", "call" marks the settings that the function left alone."""
@@ -67,7 +77,7 @@ class Substitutes:
 
     def follows(self, value: object, protocol: type) -> bool:
         """A protocol looks at the instance's attributes, and may do so past the stand-in's hooks."""
-        if (origin := self.mirror.origin(value)) is None or is_traced(value):
+        if (origin := self.mirror.origin(value)) is None or _typical(value) is not value:
             return isinstance(_typical(value), protocol)
         guards, found = self.mirror.guards, isinstance(origin[0], protocol)
         guards.require(f"isinstance({origin[1].name}, {guards.name(protocol)}) is {found}")
@@ -118,6 +128,24 @@ class Substitutes:
             finally:
                 self._catching -= 1
 
+    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: object = None) -> None:
+        """A warning that does not depend on the data, such as that of a deprecation."""
+        mirror = self.mirror
+        if isinstance(message, Warning):
+            message, category = str(message), type(message)
+        category = classes.original(category) or mirror.real(category) if category else UserWarning
+        if self._catching and _ignores(category):
+            return
+        if self._catching or mirror.launching or type(message) is not str or "<traced " in message:
+            raise mirror.refuse("this warning cannot be given again at each call", "Warn outside.")
+        frame = sys._getframe(1)
+        for level in range(stacklevel - 1, 0, -1):
+            if (frame := frame.f_back or frame).f_globals.get("__name__") == "plait.entry":
+                self.warnings.append(functools.partial(_warn_caller, message, category, level))
+                return
+        place = frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__"))
+        self.warnings.append(functools.partial(warnings.warn_explicit, message, category, *place, {}))
+
     def _filter(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self._catching:
             problem = "the function changes the warning filters, which outlive the call"
@@ -131,6 +159,22 @@ class Substitutes:
         self._filter(warnings.filterwarnings, *args, **kwargs)
 
 
+def _warn_caller(message: str, category: type[Warning], level: int) -> None:
+    """Level 1 is the caller of the fused function."""
+    caller, frame = user_frame(1), sys._getframe()
+    while frame is not caller and frame.f_back is not None:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
+
+
+def _ignores(category: type) -> bool:
+    """Whether the newest filter drops all such warnings."""
+    action, message, kind, module, line = warnings.filters[0] if warnings.filters else [None] * 5
+    return action == "ignore" and not (message or module or line) and issubclass(category, kind)  # type: ignore[arg-type]
+
+
 def _typical(value: Any) -> Any:
     """For a traced value, a real one of its kind."""
+    if issubclass(type(value), Deferred):
+        return value.dummy()
     return example(value) if is_traced(value := present(value)) else value

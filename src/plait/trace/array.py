@@ -12,7 +12,7 @@ import numpy as np
 from plait.base.dtypes import DType
 from plait.base.sizes import Shape, product
 from plait.graph.ir import Node
-from plait.trace.dispatch import NO_MUTATION, RULES, by_library, check_owner, record, refuse, unfused
+from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, nested, record, refuse, unfused
 from plait.trace.layout import Layout
 from plait.trace.memory import Memory, Step
 
@@ -40,6 +40,8 @@ COMPARISONS: dict[str, np.ufunc] = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
+_COMPLEX_NAMES = {complex, np.complex64, np.complex128, "complex", "complex64", "complex128", "c8", "c16"}
+_TYPED = (np.ndarray, np.generic, np.dtype)
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
 
@@ -138,22 +140,19 @@ class Traced:
             return record(self.tracer, implementation or partial(_unfused, name), self)
         if name in ("item", "tolist", "tobytes"):
             return lambda *args, **kwargs: self._needs_value(f"`.{name}()`")
-        return partial(
-            record, self.tracer, implementation or partial(by_library, f"ndarray.{name}", attribute), self
-        )
+        return partial(_call, attribute, implementation, self, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(map(_goes_first, inputs)):
             return NotImplemented
+        if _is_complex((inputs, kwargs)):
+            return record(self.tracer, RULES["library"], getattr(ufunc, method), *inputs, **kwargs)
         return record(self.tracer, RULES[np.ufunc], ufunc, method, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(hasattr(kind, "defers_traced") for kind in types):
             return NotImplemented
-        if (implementation := RULES.get(function)) is None:
-            name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.")
-            implementation = partial(by_library, name, function)
-        return record(self.tracer, implementation, *args, **kwargs)
+        return _call(function, RULES.get(function), self, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> object:
         return self.tracer.namespace
@@ -216,15 +215,38 @@ def _goes_first(other: object) -> bool:
     return hasattr(type(other), "defers_traced")
 
 
+def _is_complex(value: Any) -> bool:
+    """Whether it holds a complex constant, or names a complex dtype."""
+    for leaf in nested(value):
+        if issubclass(kind := type(leaf), _TYPED):
+            if getattr(leaf, "dtype", leaf).kind == "c":
+                return True
+        elif kind is complex or (kind in (str, type) and leaf in _COMPLEX_NAMES):
+            return True
+    return False
+
+
+def _call(function: Any, implementation: Any, array: Traced, /, *args: Any, **kwargs: Any) -> Any:
+    """A NumPy function or method: by its rule, or else as a library call."""
+    if _is_complex((args, kwargs)):
+        implementation = partial(RULES["complex"], function)
+    if implementation is None:
+        return record(array.tracer, RULES["library"], function, *args, **kwargs)
+    return record(array.tracer, implementation, *args, **kwargs)
+
+
 def _unfused(name: str, *args: object, **kwargs: object) -> NoReturn:
     raise unfused(f"ndarray.{name}")
 
 
-def _operator(key: object, *leading: object, reflected: bool = False) -> Callable[[Traced, Any], Any]:
+def _operator(name: str, key: object, *leading: object, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Traced, other: Any) -> Any:
         if getattr(type(other), "__array_ufunc__", True) is None or _goes_first(other):
             return NotImplemented
-        return record(self.tracer, RULES[key], *leading, *((other, self) if reflected else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        if _is_complex(other) and name != "divmod":
+            return record(self.tracer, partial(RULES["complex"], getattr(operator, f"__{name}__")), *operands)
+        return record(self.tracer, RULES[key], *leading, *operands)
 
     return method
 
@@ -251,12 +273,12 @@ def _install() -> None:
     methods: dict[str, object] = {}
     for name, ufunc in {**ARITHMETIC, "divmod": np.divmod, "matmul": np.matmul, "pow": np.power}.items():
         how = (operator.pow,) if ufunc is np.power else (np.ufunc, ufunc, "__call__")
-        methods[name] = _operator(*how)
-        methods[f"r{name}"] = _operator(*how, reflected=True)
+        methods[name] = _operator(name, *how)
+        methods[f"r{name}"] = _operator(name, *how, reflected=True)
         if ufunc.nout == 1:
             methods[f"i{name}"] = _in_place(ufunc)
     for name, ufunc in COMPARISONS.items():
-        methods[name] = _operator(np.ufunc, ufunc, "__call__")
+        methods[name] = _operator(name, np.ufunc, ufunc, "__call__")
     for name, unary in _UNARY.items():
         methods[name] = lambda self, ufunc=unary: self.__array_ufunc__(ufunc, "__call__", self)
     for name in ("float", "int", "complex", "index", "round", "trunc", "floor", "ceil"):

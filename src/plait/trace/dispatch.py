@@ -113,8 +113,6 @@ def no_out(out: object) -> None:
 
 def by_library(name: str, function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """The rule for what has none of its own."""
-    if "library" not in RULES:
-        raise unfused(name)
     return RULES["library"](tracer, function, *args, **kwargs)
 
 
@@ -124,7 +122,7 @@ def unfused(name: str) -> TraceError:
 
 _REMEDIES = {
     **dict.fromkeys(
-        ("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"),
+        ("argwhere", "unique", "compress"),
         "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`.",
     ),
 }

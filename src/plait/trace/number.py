@@ -65,6 +65,8 @@ class Number:
         return getattr(pinned(self), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(hasattr(type(x), "defers_traced") for x in inputs):
+            return NotImplemented
         if method == "__call__" and "out" not in kwargs and all(map(_is_scalar, inputs)):
             if ufunc.nout == 1:
                 return compute(ufunc, *inputs, **kwargs)
@@ -75,6 +77,8 @@ class Number:
         return getattr(ufunc, method)(*pinned(inputs), **pinned(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(hasattr(kind, "defers_traced") for kind in types):
+            return NotImplemented
         if arrays := _arrays((args, kwargs)):
             return arrays[0].__array_function__(function, types, args, kwargs)
         if function in _SCALAR_FUNCTIONS and all(map(_is_scalar, args)) and not kwargs:
@@ -247,7 +251,7 @@ def _binary(how: Callable[..., Any], name: str, ufunc: np.ufunc, reflected: bool
 
     def method(self: Number, other: Any) -> Any:
         args = (other, self) if reflected else (self, other)
-        if isinstance(other, Traced):
+        if isinstance(other, Traced) or hasattr(type(other), "defers_traced"):
             return NotImplemented
         if type(other) is np.ndarray:
             return ufunc(*args)

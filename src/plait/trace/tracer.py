@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
 from plait.graph.rewrites import bypass, multiply_and_sum, simplify, substitute_sizes
-from plait.trace import creation, elementwise, rules, writes  # noqa: F401
+from plait.trace import complexes, creation, elementwise, masks, rules, writes  # noqa: F401
 from plait.trace.array import Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
@@ -64,6 +65,7 @@ class Tracer:
         self.changed: dict[Memory, None] = {}  # the arguments that were written, in order
         self.shortcuts: dict[Node, Node] = {}  # reads, and the written values that will take their place
         self.namespace: object = np  # what `x.__array_namespace__()` gives
+        self.filters = list(warnings.filters)  # as they were before the function could change them
         self.recording = False
         self.refusal: TraceError | None = None
         self.line: Line | None = None
@@ -194,6 +196,8 @@ class Tracer:
             self.supported(value.dtype)
         elif kind is np.ndarray:
             return self._constant(value)
+        elif hasattr(kind, "defers_traced"):
+            value.unknown("this operation")
         elif kind is not int and kind is not float:
             if not isinstance(value, int | float | complex | list | tuple | range):
                 getattr(value, "dtype", None)  # the stand-in for a captured object refuses in its own words
