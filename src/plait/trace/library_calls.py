@@ -135,6 +135,8 @@ def call(tracer: Tracer, name: str, function: Callable[..., Any], *args: Any, po
     A `pointwise` function broadcasts its arguments and never raises, so it is tried on single elements.
     If any other raises at run time, or gives other shapes after all, the plain function takes over.
     """
+    if not tracer.keeps_products:
+        raise unfused(name)
     given = [leaf for leaf in leaves(args) if _is_stand_in(leaf)]
     inputs, forms = zip(*[_argument(tracer, value) for value in given], strict=True)
     template = mapped(lambda leaf: _Form if _is_stand_in(leaf) else _constant(name, leaf), args)
