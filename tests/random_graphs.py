@@ -4,6 +4,8 @@ An exact program has one right answer, bit for bit: it sums only small whole num
 of addition gets right. An inexact one also uses elementary functions and sums of any numbers.
 """
 
+import contextlib
+import functools
 import math
 from dataclasses import dataclass
 
@@ -127,7 +129,7 @@ def view(rng, x, exact):
     ])  # fmt: skip
 
 
-def array(seed, shape, dtype, layout):
+def array(seed, shape, dtype, layout, writeable=False):
     """Values with ties, zeros and a few NaNs and infinities, against a guard page."""
     rng = np.random.default_rng(seed)
     order, steps, at_end = layout
@@ -138,7 +140,7 @@ def array(seed, shape, dtype, layout):
         values = np.where(rng.random(spaced) < 0.02, rng.choice([np.nan, np.inf, -np.inf], spaced), values)
     values = np.asarray(values if is_float(dtype) else np.rint(values * 9).astype(np.int64)).astype(dtype)
     strided = values.transpose(np.argsort(order))[(*[slice(None, None, step or 1) for step in steps], ...)]
-    return np.broadcast_to(guarded(strided, at_end), shape)
+    return guarded(strided, at_end) if writeable else np.broadcast_to(guarded(strided, at_end), shape)
 
 
 @dataclass
@@ -228,3 +230,86 @@ def assert_same_bits(got, expected):
                 np.where(np.isnan(x), np.nan, x.astype(np.float64)).view(np.int64) for x in (ours, theirs)
             )
         np.testing.assert_array_equal(ours, theirs)
+
+
+def window(rng, shape):
+    """A chain of views, as a function."""
+
+    def part(n):
+        start, step = rng.choice([0, 0, 1, 2, n // 2]), rng.choice([1, 1, 1, 1, 2, 3, -1, -2])
+        length = rng.choice([n, n - 1, n - 2, n // 2, 1])
+        some = slice(start, start + length) if step == 1 else slice(start or None, None, step)
+        return rng.choice([slice(None)] * 3 + [some] * 4 + [rng.randrange(-n, n) if n else some])
+
+    steps, probe = [], np.empty(shape, bool)
+    for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):
+        index, order = (*map(part, probe.shape), ...), rng.sample(range(probe.ndim), probe.ndim)
+        step = rng.choice([
+            *[lambda x, index=index: x[index]] * 5,
+            lambda x, order=order: x.transpose(order),
+            lambda x: x[..., None],
+            lambda x: x.reshape(-1),
+            lambda x: x.reshape(x.shape[::-1]),
+        ])  # fmt: skip
+        steps.append(step)
+        probe = step(probe)
+    return lambda x: functools.reduce(lambda view, step: step(view), steps, x)
+
+
+def statement(rng):
+    """It takes two arrays of one shape and the list of all values, and may change the first."""
+    axis = rng.choice([None, 0, -1])
+    return rng.choice([
+        lambda x, y, values: x.__setitem__(..., y),
+        lambda x, y, values: x.__setitem__(..., 3),
+        lambda x, y, values: x.__iadd__(y),
+        lambda x, y, values: x.__imul__(2),
+        lambda x, y, values: np.subtract(y, x, out=x, where=y > 0),
+        lambda x, y, values: np.copyto(x, y // 3, casting="unsafe", where=x < y),
+        lambda x, y, values: x.__isub__(y.max(axis, keepdims=True)),
+        lambda x, y, values: x.__setitem__(x > y, 1),
+        lambda x, y, values: x.__setitem__(..., x // 3 // (y | 1) // 5 + y),  # dear enough to be stored
+        lambda x, y, values: values.append(x),
+        lambda x, y, values: values.append(np.asarray(x + y)),
+        lambda x, y, values: values.append(np.asarray(x.sum(axis, x.dtype))),
+        lambda x, y, values: values.append(np.ones(x.shape, x.dtype)),
+    ])  # fmt: skip
+
+
+def random_mutation(rng):
+    """A function of integers that writes through views, and a maker of its arguments."""
+    shape = [rng.choice(EXTENTS[1:]) for _ in range(rng.randint(1, 3))]
+    if rng.random() < 0.3:
+        shape[rng.randrange(len(shape))] = rng.choice(LONG_EXTENTS)
+    while math.prod(shape) > MOST_ELEMENTS // 2:
+        shape[shape.index(max(shape))] //= 4
+    dtype, inputs = np.dtype(rng.choice("bhiiil")), []
+    for seed in range(rng.randint(1, 3)):
+        order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.25 else range(len(shape))
+        inputs.append((seed, shape, dtype, (order, [rng.choice([1] * 6 + [-1, 2]) for _ in shape], True)))
+
+    def arguments():
+        return [array(*each, writeable=True) for each in inputs]
+
+    values, steps = arguments(), []
+    for _ in range(rng.randint(1, 9)):
+        i = rng.randrange(len(values))
+        first, step = window(rng, values[i].shape), statement(rng)
+        for _ in range(20):
+            j = rng.choice([i, rng.randrange(len(values))])
+            second = rng.choice([first, window(rng, values[j].shape), window(rng, values[j].shape)])
+            with contextlib.suppress(ValueError, IndexError):
+                x, y = first(values[i]), second(values[j])
+                if x.shape == y.shape:
+                    step(x, y, values)
+                    steps.append((step, first, i, second, j))
+                    break
+    steps, results = tuple(steps), tuple(k for k in range(len(inputs), len(values)) if rng.random() < 0.7)
+
+    def run(*arguments):
+        values = [*arguments]
+        for step, first, i, second, j in steps:
+            step(first(values[i]), second(values[j]), values)
+        return tuple(values[k] for k in results)
+
+    return run, arguments

@@ -1,5 +1,6 @@
 """Random programs against NumPy, and specialised kernels against generalised ones."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
-from random_graphs import array, assert_same_bits, random_program
+from random_graphs import array, assert_same_bits, random_mutation, random_program
 from targets import COMPILED
 
 import plait
@@ -77,6 +78,25 @@ def test_a_program_for_run_time_sizes_gives_the_bits_of_numpy():
         for values in (arguments, *program.variations()):
             values = [np.array(x, order="C") for x in values]
             assert_same_bits(compiled(*values), function(*values))
+
+    check()
+
+
+def check_mutation(rng):
+    function, arguments = random_mutation(rng)
+    ours, theirs = arguments(), arguments()
+    got, expected = [*plait.fuse(function, strict=True)(*ours), *ours], [*function(*theirs), *theirs]
+    assert_same_bits(got, expected)
+    for (a, b), (c, d) in itertools.combinations(zip(got, expected, strict=True), 2):
+        assert np.shares_memory(a, c) == np.shares_memory(b, d)
+
+
+def test_random_views_and_writes_have_the_effects_of_numpy():
+    @seed(3)
+    @THOROUGH
+    @given(RANDOMS)
+    def check(rng):
+        check_mutation(rng)
 
     check()
 

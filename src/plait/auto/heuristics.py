@@ -35,6 +35,7 @@ _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> Scheduler:
     """Unless it may be `pipelined`, no input is loaded early: tiles, for one, are in the cache already."""
+    pipelined &= all(output.overwrites is None for output in fusion.outputs)
     group = group_of(fusion)
     tiling = choose_tiling(group, target, pipelined)
     rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
@@ -73,7 +74,7 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
     for output in fusion.outputs:
         stage = s[output.node]
         read_back = stage.consumers and not (stage.store_position and rows_fit)
-        if not read_back and is_streamed(output, fusion, group, tiling):
+        if not read_back and output.overwrites is None and is_streamed(output, fusion, group, tiling):
             stage.stream_stores()
     return s
 

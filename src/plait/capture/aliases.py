@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from plait.base.strided import arrays_may_share
 from plait.capture.guards import Source
 from plait.driver.arrays import DeviceArray
 from plait.streams.devices import CPU
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
 
 _FEW = 6  # pairs: for more, sorting the addresses is quicker
-_MOST_WORK = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,17 +96,13 @@ def overlaps(changed: int, *arrays: Any) -> list[tuple[int, int]]:
         for place, (_, end, i) in enumerate(spans):
             while (place := place + 1) < len(spans) and spans[place][0] < end:
                 pairs.append((min(i, spans[place][2]), max(i, spans[place][2])))
-    return sorted((i, j) for i, j in pairs if i < changed and may_share(arrays[i], arrays[j]))
+    return sorted((i, j) for i, j in pairs if i < changed and _share(arrays[i], arrays[j]))
 
 
-def may_share(a: Any, b: Any) -> bool:
+def _share(a: Any, b: Any) -> bool:
     if (type(a) is DeviceArray) is not (type(b) is DeviceArray):
         return False
-    try:
-        a, b = (a.shadow(), b.shadow()) if type(a) is DeviceArray else (a, b)
-        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    return arrays_may_share(a.shadow(), b.shadow()) if type(a) is DeviceArray else arrays_may_share(a, b)
 
 
 def overlaps_itself(array: Any) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
+from plait.auto.in_place import Region
 from plait.auto.partition import Partition, partition
 from plait.auto.segment import Segment
 from plait.base.sizes import Shape
 from plait.compiler.explain import explain
 from plait.compiler.generated import Kernel, check_stage
 from plait.compiler.kernels import History, code_for, process_history, scheduled_code
-from plait.compiler.stores import Window, place_stores
+from plait.compiler.stores import place_stores
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
@@ -50,9 +52,9 @@ def compile_graph(
     """
     verify_graph(graph)
     parts = partition(graph, target if isinstance(target, Gpu) else None)
-    parts, windows = place_stores(parts, stores, last=overlap)
+    parts, regions = place_stores(parts, stores, overlap, isinstance(target, Gpu))
     history = History() if alone else process_history
-    memory = _Memory(parts, windows)
+    memory = _Memory(parts, regions)
     kernels: list[Kernel] = []
     steps: list[Launch | LibraryCall] = []
     for part in parts.steps:
@@ -70,11 +72,10 @@ def compile_graph(
         else:
             code, sizes = code_for(fusion, target, history)
         kernels.append(Kernel(f"kernel{len(kernels)}", code, sizes, fusion if call else None))
-        slots = (*map(memory.slot, part.inputs[: len(fusion.inputs)]), *memory.results(part))
-        offsets = [offset * x.dtype.itemsize for offset, x in zip(part.offsets, fusion.inputs, strict=False)]
-        if any(node in windows for node in part.outputs):
-            offsets += [0] * (len(fusion.inputs) - len(offsets))
-            offsets += [windows[n].offset * n.dtype.itemsize if n in windows else 0 for n in part.outputs]
+        given = part.inputs[: len(fusion.inputs)]
+        slots, offsets = (*map(memory.slot, given), *memory.results(part)), []
+        for node, offset in zip((*given, *part.outputs), chain(part.offsets, repeat(0)), strict=False):
+            offsets.append((offset + (regions[node].offset if node in regions else 0)) * node.dtype.itemsize)
         steps.append(Launch(code.loaded, slots, sizes, tuple(offsets), long=call is not None))
     outputs = tuple(map(memory.slot, parts.outputs))
     plan = Plan(len(parts.inputs), tuple(memory.allocations), tuple(steps), outputs)
@@ -84,10 +85,10 @@ def compile_graph(
 class _Memory:
     """Gives each array of a plan its slot."""
 
-    def __init__(self, parts: Partition, windows: Mapping[Node, Window]) -> None:
+    def __init__(self, parts: Partition, regions: Mapping[Node, Region]) -> None:
         self.slots = {node: k for k, node in enumerate(parts.inputs)}
         self.first, self.orders = len(self.slots), parts.orders
-        self.slots |= {node: self.slots[window.input] for node, window in windows.items()}
+        self.slots |= {node: self.slots[region.input] for node, region in regions.items()}
         self.allocations: list[Allocation] = []
 
     def slot(self, node: Node, order: tuple[int, ...] | None = None, zeroed: bool = False) -> int:

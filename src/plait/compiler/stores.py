@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from plait.auto.in_place import Region, reads_of, stored_in
 from plait.auto.partition import Partition
 from plait.auto.segment import Segment
-from plait.base.sizes import Shape, Size, dense_strides
+from plait.base.sizes import dense_strides
 from plait.graph.ir import Cast, Graph, Input, Library, Node, Output, call_of
 from plait.graph.stores import Store
 from plait.library.fusions import is_product
@@ -15,55 +17,53 @@ from plait.library.fusions import is_product
 _COPY = "it stores into an argument whose old values were needed until now"
 
 
-@dataclass(frozen=True, slots=True)
-class Window:
-    """Elements of an input of the whole graph."""
-
-    input: Node
-    offset: Size
-    shape: Shape
-    strides: Shape
-
-
 def place_stores(
-    parts: Partition, stores: Sequence[Store], last: bool
-) -> tuple[Partition, dict[Node, Window]]:
+    parts: Partition, stores: Sequence[Store], last: bool, on_gpu: bool
+) -> tuple[Partition, dict[Node, Region]]:
     """The new steps, and for the results of theirs that are stored, where. With `last`, copies do it all."""
-    steps, placed = list(parts.steps), {}
+    steps, outputs, copies = list(parts.steps), list(parts.outputs), []
+    placed: dict[Node, Region] = {}
     makers = {node: k for k, step in enumerate(steps) for node in step.outputs}
-    last_read = {node: k for k, step in enumerate(steps) for node in step.inputs}
+    readers: dict[Node, list[int]] = defaultdict(list)
+    for k, step in enumerate(steps):
+        for node in dict.fromkeys(step.inputs):
+            readers[node].append(k)
     # If a library call raises, the arguments must be as they were.
     calls = [
-        k for k, step in enumerate(steps) if (c := call_of(step.fusion)) and isinstance(c.routine, Library)
+        k for k, s in enumerate(steps) if (call := call_of(s.fusion)) and isinstance(call.routine, Library)
     ]
     first = len(steps) if last else max(calls, default=-1) + 1
+
+    def directly(node: Node, region: Region) -> Segment | None:
+        step = steps[at := makers[node]]
+        later = [steps[k] for k in readers[region.input] if k > at]
+        if at < first or call_of(step.fusion) or any(any(reads_of(each, region)) for each in later):
+            return None
+        if any(region.meets(placed[other]) for other in step.outputs if other in placed):
+            return None
+        packed = region == Region.of(
+            region.input, region.offset, node.shape, dense_strides(node.shape, parts.orders[node])
+        )
+        if is_product(step.fusion):
+            return step if packed and not any(reads_of(step, region)) else None
+        return (
+            stored_in(step, step.outputs.index(node), region, on_gpu) if packed or not readers[node] else None
+        )
+
     for store in stores:
-        node = parts.outputs[store.output]
-        window = Window(parts.inputs[store.input], store.offset, node.shape, store.strides)
-        at = makers[node]
-        plain = not call_of(steps[at].fusion) and not is_product(steps[at].fusion)
-        if plain and at >= first and node not in last_read and last_read.get(window.input, -1) < at:
-            steps[at] = _into(steps[at], node, window)
+        node, outputs[store.output] = outputs[store.output], parts.inputs[store.input]
+        region = Region.of(parts.inputs[store.input], store.offset, node.shape, store.strides)
+        if (direct := directly(node, region)) is None:
+            copies.append(_copy(node, parts.orders[node], region))
+            node = copies[-1].outputs[0]
         else:
-            steps.append(_copy(node, parts.orders[node], window))
-            node = steps[-1].outputs[0]
-        placed[node] = window
-    outputs = list(parts.outputs)
-    for store in stores:
-        outputs[store.output] = parts.inputs[store.input]
-    return replace(parts, steps=tuple(steps), outputs=tuple(outputs)), placed
+            steps[makers[node]] = direct
+        placed[node] = region
+    return replace(parts, steps=(*steps, *copies), outputs=tuple(outputs)), placed
 
 
-def _into(step: Segment, node: Node, window: Window) -> Segment:
-    outputs = [
-        replace(output, strides=window.strides) if own is node else output
-        for own, output in zip(step.outputs, step.fusion.outputs, strict=True)
-    ]
-    return replace(step, fusion=replace(step.fusion, outputs=tuple(outputs)))
-
-
-def _copy(node: Node, order: tuple[int, ...], window: Window) -> Segment:
+def _copy(node: Node, order: tuple[int, ...], region: Region) -> Segment:
     source = replace(node, op=Input(dense_strides(node.shape, order)), args=())
     copy = replace(node, op=Cast(), args=(source,))
-    fusion = Graph((source,), (source, copy), (Output(copy, order, window.strides),))
+    fusion = Graph((source,), (source, copy), (Output(copy, order, region.strides),))
     return Segment(fusion, (node,), (copy,), _COPY)

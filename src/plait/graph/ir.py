@@ -190,12 +190,14 @@ class Node:
 class Output:
     """A node's value in fresh, packed memory whose axes lie in `order`, outermost first.
 
-    With `strides`, in elements, it goes into a window of a larger array instead.
+    With `strides`, in elements, it goes into a window of a larger array instead. The input with the number
+    `overwrites` is that very window, and each element of it is read before it is written.
     """
 
     node: Node
     order: tuple[int, ...]
     strides: Shape | None = None
+    overwrites: int | None = None
 
     @property
     def placement(self) -> Shape:

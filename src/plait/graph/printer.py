@@ -47,7 +47,8 @@ def format_graph(graph: Graph) -> str:
 
 def _placement(output: Output) -> str:
     if output.strides is not None:
-        return f" with strides {_list(output.strides)}"
+        over = "" if output.overwrites is None else f" over input {output.overwrites}"
+        return f" with strides {_list(output.strides)}{over}"
     return "" if list(output.order) == sorted(output.order) else f" in order {_list(output.order)}"
 
 

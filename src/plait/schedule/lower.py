@@ -130,6 +130,12 @@ class Lowering:
             )
             for node in self.strides
         }
+        # These inputs are read through the output's buffer, which keeps loads and stores in order.
+        self.overwritten = {
+            flow.graph.inputs[out.overwrites]: out.node
+            for out in flow.graph.outputs
+            if out.overwrites is not None
+        }
         self.scratch: dict[Node, tuple[Buffer, ...]] = {}
         self.folds: dict[Node, Fold] = {}
         self.accumulators: dict[Node, tuple[Buffer, ...]] = {}
@@ -351,7 +357,7 @@ class Lowering:
 
     def load(self, stage: Node, element: Element, point: dict[Symbol, Size]) -> State:
         if element.node not in self.scratch:
-            buffers: tuple[Buffer, ...] = (self.arguments[element.node],)
+            buffers: tuple[Buffer, ...] = (self.arguments[self.overwritten.get(element.node, element.node)],)
             at = substitute(dot(element.point, self.strides[element.node]), point)
         else:
             buffers = self.scratch[element.node]

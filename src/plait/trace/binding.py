@@ -15,8 +15,9 @@ import numpy as np
 
 from plait.base.dag import postorder
 from plait.base.errors import PlaitError, ShapeError
-from plait.base.sizes import Poly, Shape, Symbol, evaluate, product, symbols
+from plait.base.sizes import Poly, Shape, Symbol, evaluate, product
 from plait.base.source import Line
+from plait.base.strided import may_share
 from plait.graph.ir import Broadcast, Graph, Node, Output
 from plait.graph.stores import Store
 from plait.trace.array import Traced
@@ -178,28 +179,10 @@ def _pieces(memory: Memory, returned: Sequence[Step | None]) -> list[Step]:
         if piece is None:
             return []
         pieces[piece] = None
-    if len(pieces) > _MOST_PIECES or any(_overlap(a, b) for a, b in itertools.combinations(pieces, 2)):
+    windows = [(piece.offset, piece.node.shape, piece.strides) for piece in pieces]
+    if len(pieces) > _MOST_PIECES or any(may_share(a, b) for a, b in itertools.combinations(windows, 2)):
         return []
     return list(pieces)
-
-
-def _overlap(*steps: Step) -> bool:
-    if any(symbols(step.offset, *step.strides, *step.node.shape) for step in steps):
-        return True
-    # NumPy looks only at the addresses of these arrays.
-    origin = np.empty(1, np.uint8).ctypes.data
-    a, b = (np.asarray(_Addresses(origin, step)) for step in steps)
-    try:
-        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-class _Addresses:
-    def __init__(self, origin: int, step: Step) -> None:
-        data = (origin + (1 << 60) + evaluate(step.offset, {}), True)
-        self.__array_interface__ = {"shape": step.node.shape, "strides": step.strides, "typestr": "|u1"}
-        self.__array_interface__ |= {"data": data, "version": 3}  # type: ignore[dict-item]
 
 
 def _same(a: Any, b: Any) -> bool:

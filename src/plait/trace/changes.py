@@ -51,9 +51,5 @@ def _windows(tracer: Tracer, memory: Memory) -> Iterator[tuple[Node, Node, Size,
     for step, route in sorted(routes.items(), key=lambda item: -volume(item[1].box)):
         if not any(contains(assume, other.box, route.box) for other in largest):
             largest += [route] * (route.fills_its_box and len(largest) < _MOST_WINDOWS)
-            yield (
-                (step or memory).node,
-                memory.read(step),
-                step.offset if step else 0,
-                (step or memory).strides,
-            )
+            offset, _, strides = memory.place(step)
+            yield (step or memory).node, memory.read(step), offset, strides

@@ -46,6 +46,9 @@ class Memory:
     version: int = 0  # how often it was written
     contents: Contents | None = None
     written: dict[tuple[Size, Shape, Shape], Step | None] = field(default_factory=dict)  # an argument's views
+    latest: tuple[object, Node] | None = (
+        None  # the last view that was written, if it is no box, and its value
+    )
     read_after: int = 0  # how many arguments had been changed at the last read
 
     def read(self, step: Step | None) -> Node:
@@ -53,6 +56,8 @@ class Memory:
         node = (step or self).node
         if self.contents is None or 0 in node.shape:
             return node
+        if self.latest is not None and self.latest[0] == self.place(step):
+            return self.latest[1]
         route = Route(self.tracer, self.contents.box, step)
         return route.values(self.contents.read(route.box))[-1]
 
@@ -62,10 +67,17 @@ class Memory:
         self.contents = self.contents or Contents(self.tracer, self.node)
         route = Route(self.tracer, self.contents.box, step)
         self.contents.write(route.box, route.inverse(value, self.contents))
-        self.version += 1
+        self.version, self.latest = (
+            self.version + 1,
+            None if route.fills_its_box else (self.place(step), value),
+        )
         if self.source is not None:
             self.tracer.changed.setdefault(self)
-            self.written[step.offset if step else 0, value.shape, (step or self).strides] = step
+            self.written[self.place(step)] = step
+
+    def place(self, step: Step | None) -> tuple[Size, Shape, Shape]:
+        """The offset, the shape and the strides of a view."""
+        return step.offset if step else 0, (step or self).node.shape, (step or self).strides
 
 
 class Route:
