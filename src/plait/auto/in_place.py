@@ -9,7 +9,7 @@ from plait.auto.segment import Segment
 from plait.auto.windows import Reader, Storage, axis_symbols
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL
-from plait.base.sizes import Shape, Size
+from plait.base.sizes import Shape, Size, dense_strides
 from plait.base.strided import may_share
 from plait.graph.indexing import Element
 from plait.graph.ir import Cast, Constant, Graph, Input, Map, Node, Reduce, Reshape, View
@@ -30,6 +30,9 @@ class Region:
         return Region(
             input, offset, shape, tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
         )
+
+    def is_packed(self, order: tuple[int, ...]) -> bool:
+        return self == Region.of(self.input, self.offset, self.shape, dense_strides(self.shape, order))
 
     def meets(self, other: Region) -> bool:
         layouts = [(each.offset, each.shape, each.strides) for each in (self, other)]
@@ -64,7 +67,8 @@ def stored_in(step: Segment, place: int, region: Region, on_gpu: bool) -> Segmen
     """The kernel with the output at `place` in the region, unless that would spoil what it reads."""
     reads, fusion = dict(reads_of(step, region)), step.fusion
     outputs = list(fusion.outputs)
-    outputs[place] = replace(outputs[place], strides=region.strides)
+    if reads or not region.is_packed(outputs[place].order):
+        outputs[place] = replace(outputs[place], strides=region.strides)
     if not reads:
         return replace(step, fusion=replace(fusion, outputs=tuple(outputs)))
     if not all(reads.values()):

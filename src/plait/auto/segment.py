@@ -8,12 +8,13 @@ from itertools import count, islice
 
 from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors, elements
 from plait.auto.groups import SHORT, Group, volume
+from plait.auto.repeats import loop_states, statement
 from plait.auto.spaces import Space, build_spaces
 from plait.base.dag import postorder
 from plait.base.sizes import Shape
 from plait.cuda.target import WARP, Gpu
 from plait.graph.indexing import domain
-from plait.graph.ir import Graph, Input, Node, Output, Reduce, Scan
+from plait.graph.ir import Graph, Input, Map, Node, Output, Reduce, Scan, View
 
 ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 _MAX_MEMBERS = 24
@@ -48,7 +49,9 @@ def segment(graph: Graph, tasks: Sequence[Segment] = (), gpu: Gpu | None = None)
 
     `tasks` are finished segments to put among them: they read outputs of the graph, and write inputs.
     """
-    spaces, orders = build_spaces(graph, choose_anchors(graph))
+    states = loop_states(graph)
+    stored_too = replace(graph, outputs=(*graph.outputs, *[Output(node, ()) for node in states]))
+    spaces, orders = build_spaces(graph, choose_anchors(stored_too))
     escaping = {output.node for output in graph.outputs}
 
     def sources(node: Node) -> list[Node]:
@@ -57,7 +60,8 @@ def segment(graph: Graph, tasks: Sequence[Segment] = (), gpu: Gpu | None = None)
     needed = set(postorder([output.node for output in graph.outputs], sources))
     work: dict[Node, Space | Segment] = {n: s for n, s in spaces.items() if n in needed and 0 not in n.shape}
     work |= {node: task for task in tasks for node in task.outputs}
-    kernels = _gather(postorder(work.values(), lambda item: [work[n] for n in _read(item) if n in work]), gpu)
+    items = postorder(work.values(), lambda item: [work[n] for n in _read(item) if n in work])
+    kernels = _gather(items, {*states}, gpu)
     home = {node: k.group for k in kernels if isinstance(k.group, Group) for node in k.group.members}
     for node, group in home.items():
         escaping.update(read.node for read in spaces[node].reads if home.get(read.node) is not group)
@@ -74,7 +78,7 @@ def _read(item: Space | Segment) -> Sequence[Node]:
     return item.inputs if isinstance(item, Segment) else [read.node for read in item.reads]
 
 
-def _gather(items: Sequence[Space | Segment], gpu: Gpu | None) -> list[_Kernel]:
+def _gather(items: Sequence[Space | Segment], states: set[Node], gpu: Gpu | None) -> list[_Kernel]:
     """Each anchor joins a kernel that it reads from, or a recent one with like loops, or a new one."""
     kernels: dict[_Kernel, None] = {}
     home: dict[Node, _Kernel] = {}
@@ -94,6 +98,9 @@ def _gather(items: Sequence[Space | Segment], gpu: Gpu | None) -> list[_Kernel]:
         reason = None if len(related) == len(sources) else "it needs the whole result of a product or a call"
         for kernel in related + [k for k in recent if k in groups]:
             if kernel.needed and kernel.turn < latest:
+                continue
+            if states and _repeats(groups[kernel], space, states):
+                reason = reason or "it is the next step of a loop, and all steps share their kernels"
                 continue
             grown = groups[kernel].adding(space)
             objection = _objection(groups[kernel], grown, space, kernel in sources, space.node in normalising)
@@ -119,6 +126,14 @@ def _gather(items: Sequence[Space | Segment], gpu: Gpu | None) -> list[_Kernel]:
         for source in sources:
             source.needed |= source is not kernel
     return list(kernels)
+
+
+def _repeats(group: Group, space: Space, states: set[Node]) -> bool:
+    """Whether it runs a statement of the group's again, on a state that the group computes."""
+    if not any(read.node in states and read.node in group.members for read in space.reads):
+        return False
+    own = {statement(node) for node in space.cone if isinstance(node.op, Map)}
+    return any(statement(node) in own for member in group.members.values() for node in member.cone)
 
 
 def _normalising(spaces: Sequence[Space]) -> set[Node]:
@@ -212,7 +227,10 @@ def _extract(
     for node in inputs:
         op = node.op if isinstance(node.op, Input) else Input(stored[node].placement)
         copies[node] = replace(node, op=op, args=())
-    for node in sorted((node for node in found if not outside(node)), key=written.__getitem__):
+    inside = [node for node in found if not outside(node)]
+    light = {node for node in inside if node not in members and (not node.args or isinstance(node.op, View))}
+    work = sorted((node for node in inside if node not in light), key=written.__getitem__)
+    for node in postorder(work, lambda node: [arg for arg in node.args if arg in light]):
         copies[node] = Node(
             node.op, tuple(copies[arg] for arg in node.args), node.shape, node.dtype, node.line
         )

@@ -329,6 +329,7 @@ def symbols(*sizes: Size) -> frozenset[Symbol]:
     return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Poly)])
 
 
+@lru_cache(maxsize=4096)
 def linear(size: Size, symbol: Symbol) -> tuple[Size, Size] | None:
     """`(slope, rest)` with `size == slope * symbol + rest`, if neither need mention `symbol`."""
     if isinstance(size, int) or symbol not in size.symbols:

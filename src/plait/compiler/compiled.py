@@ -12,7 +12,7 @@ from plait.auto.segment import Segment
 from plait.base.sizes import Shape
 from plait.compiler.explain import explain
 from plait.compiler.generated import Kernel, check_stage
-from plait.compiler.kernels import History, code_for, process_history, scheduled_code
+from plait.compiler.kernels import History, code_for, foresee, process_history, scheduled_code
 from plait.compiler.stores import place_stores
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
@@ -22,6 +22,8 @@ from plait.graph.verify import verify_graph
 from plait.runtime.plan import Allocation, Launch, LibraryCall, Operand, Plan
 from plait.runtime.targets import Machine
 from plait.schedule.schedule import Step
+
+_MANY_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def compile_graph(
     parts = partition(graph, target if isinstance(target, Gpu) else None)
     parts, regions = place_stores(parts, stores, overlap, isinstance(target, Gpu))
     history = History() if alone else process_history
+    if len(parts.steps) > _MANY_STEPS:
+        foresee((part.fusion for part in parts.steps if not call_of(part.fusion)), target, history)
     memory = _Memory(parts, regions)
     kernels: list[Kernel] = []
     steps: list[Launch | LibraryCall] = []

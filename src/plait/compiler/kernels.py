@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -77,6 +77,7 @@ class _Family:
     """The fusions of one structure that needed a kernel, and the general kernels for each schedule."""
 
     examples: list[tuple[str, Numbers]] = field(default_factory=list)
+    foreseen: list[Numbers] = field(default_factory=list)
     general: dict[str, list[tuple[Pattern, Code]]] = field(default_factory=dict)
 
 
@@ -115,12 +116,27 @@ def code_for(fusion: Graph, target: Machine, history: History) -> tuple[Code, tu
         return history.answers.get(key) or history.answers.put(key, _choose(fusion, text, target, history))
 
 
+def foresee(fusions: Iterable[Graph], target: Machine, history: History) -> None:
+    """Of the fusions of one plan, those that differ only in their numbers get a general kernel at once."""
+    found: dict[str, dict[Numbers, None]] = defaultdict(dict)
+    for structure, numbers in (abstract(fusion) for fusion in fusions if not free_symbols(fusion)):
+        found[structure][numbers] = None
+    with _lock:
+        for structure, sets in found.items():
+            if len(sets) > SPECIALISED:
+                _family(structure, target, history).foreseen = [*sets][-_REMEMBERED:]
+
+
+def _family(structure: str, target: Machine, history: History) -> _Family:
+    return history.families.get((structure, target)) or history.families.put((structure, target), _Family())
+
+
 def _choose(fusion: Graph, text: str, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     if symbols := free_symbols(fusion):
         return _specialised(fusion, text, target)[0], tuple(symbol.size for symbol in symbols)
     structure, numbers = abstract(fusion)
-    family = history.families.get((structure, target)) or history.families.put((structure, target), _Family())
-    if len(family.examples) < SPECIALISED:
+    family = _family(structure, target, history)
+    if len(family.examples) < SPECIALISED and not family.foreseen:
         code, calls = _specialised(fusion, text, target)
         family.examples.append((calls, numbers))
         return code, ()
@@ -131,7 +147,9 @@ def _choose(fusion: Graph, text: str, target: Machine, history: History) -> tupl
             return code, values
     # Fusions that were scheduled alike keep more in common, such as a short row.
     alike = [example for other, example in family.examples if other == calls]
-    pattern = generalise(fusion, steps, alike or [example for _, example in family.examples])
+    pattern = generalise(
+        fusion, steps, (alike or [example for _, example in family.examples]) + family.foreseen
+    )
     family.examples = [*family.examples[-_REMEMBERED:], (calls, numbers)]
     if (values := pattern.bind(numbers, steps)) is not None and (general := _general(pattern, target)):
         family.general[calls] = [*family.general.get(calls, [])[-_REMEMBERED:], (pattern, general)]

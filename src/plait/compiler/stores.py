@@ -41,9 +41,7 @@ def place_stores(
             return None
         if any(region.meets(placed[other]) for other in step.outputs if other in placed):
             return None
-        packed = region == Region.of(
-            region.input, region.offset, node.shape, dense_strides(node.shape, parts.orders[node])
-        )
+        packed = region.is_packed(parts.orders[node])
         if is_product(step.fusion):
             return step if packed and not any(reads_of(step, region)) else None
         return (
