@@ -57,7 +57,8 @@ def kernels_for(function, size, steps):
 @pytest.mark.parametrize("function", [rod, plate, ring, staggered, driven])
 def test_many_steps_compile_as_much_as_two(function, size):
     steps = 1000 if (function, size) == (rod, 60_000) else 50
-    assert 0 < kernels_for(function, size, steps) <= kernels_for(function, size, 2)
+    few = 3 if function is staggered else 2  # its first step reads zeros, and its last does not keep `h`
+    assert 0 < kernels_for(function, size, steps) <= kernels_for(function, size, few)
 
 
 def test_pointwise_steps_stay_fused():
