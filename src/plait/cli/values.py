@@ -115,7 +115,7 @@ def _random(generator: np.random.Generator, shape: tuple[int, ...], dtype: DType
     if dtype not in FLOATS:
         low, high = (0, 2) if dtype == BOOL else bounds or _INTEGERS
         return np.asarray(generator.integers(low, high, shape, dtype))
-    drawn = generator.uniform(*bounds, size=shape) if bounds else generator.standard_normal(shape)
+    drawn = generator.uniform(bounds[0], bounds[1], shape) if bounds else generator.standard_normal(shape)
     return np.asarray(drawn).astype(dtype, copy=False)
 
 
