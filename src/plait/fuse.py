@@ -17,7 +17,8 @@ import numpy as np
 from plait import launched
 from plait.base.errors import FallbackWarning, PlaitError, TraceError
 from plait.base.events import name_of
-from plait.base.source import Line, namesake, user_line
+from plait.base.portable import Portable
+from plait.base.source import Line, user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
 from plait.capture.mirror import History, Inlined
@@ -36,6 +37,7 @@ R = TypeVar("R")
 
 _MOST_ENTRIES = 512
 _MOST_PER_KEY = 64  # these are tried in turn
+_MOST_COPIED = 256  # functions whose traces outlive their unpickled copies
 _MOST_TRACES = 3  # in one call
 _LONGEST_PAUSE = 1000  # calls that run as plain NumPy before the next attempt to trace
 _RESTLESS = "something that the function reads is different each time that it is read"
@@ -59,7 +61,7 @@ def _key(value: Any, depth: int = _KEY_DEPTH) -> Hashable:
     return (kind, value.shape, value.dtype) if shaped else kind
 
 
-class Fused(Inlined, Overloaded[P, R]):
+class Fused(Inlined, Portable, Overloaded[P, R]):
     """A function that runs as fused native code. `plait.fuse` makes it."""
 
     if TYPE_CHECKING:
@@ -77,7 +79,7 @@ class Fused(Inlined, Overloaded[P, R]):
         if isinstance(function, staticmethod | classmethod):
             function = function.__func__
         functools.update_wrapper(self, function, updated=())
-        self._strict, self._target = strict, target
+        self._strict, self._target, self._named_target, self._is_copy = strict, target, target, False
         self._entries: dict[Hashable, tuple[Entry, ...]] = {}
         self._pause = self._repeats = 0
         self._history = History()
@@ -125,10 +127,29 @@ class Fused(Inlined, Overloaded[P, R]):
     def __repr__(self) -> str:
         return f"<fused {getattr(self, '__qualname__', None) or repr(self.__wrapped__)}>"
 
-    def __reduce__(self) -> Any:
-        """By name if it is a decorated definition, as for a function, and never with its machine code."""
-        found = namesake(self.__wrapped__)
-        return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._strict, self._target))
+    def _origin(self) -> object:
+        return self._inlined
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.__wrapped__, None if self._inlined is self.__wrapped__ else type(self._inlined)
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._strict, self._named_target
+
+    def _with(self, *settings: Any) -> Any:
+        return self._variant(*settings)
+
+    def _restore(self, *state: Any) -> None:
+        function, descriptor, strict, target = state
+        Fused.__init__(self, descriptor(function) if descriptor else function, strict, target)
+        self._share_traces()
+
+    def _share_traces(self) -> None:
+        """A worker gets a new copy with each task. All are called through one function, as its argument."""
+        function, self._is_copy = self.__wrapped__, True
+        kind: Any = getattr(function, "__code__", None) or type(function)
+        names = name_of(function), getattr(self, "__qualname__", name_of(function))
+        self._go_to(functools.partial(_caller_of_copies(kind, names, *self._settings()), function))
 
     def _go_to(self, function: Callable[..., Any]) -> None:
         self.__call__ = function  # type: ignore[assignment]
@@ -137,6 +158,8 @@ class Fused(Inlined, Overloaded[P, R]):
         if (strict, target) == (self._strict, self._target):
             return self
         variant: Fused[P, R] = Fused(self._inlined, strict, target)
+        if self._is_copy:
+            variant._share_traces()
         return self._variants.setdefault((strict, target), variant)
 
     def _chosen_target(self) -> str:
@@ -263,6 +286,18 @@ class Fused(Inlined, Overloaded[P, R]):
         self._entries[key] = (entry, *self._entries.get(key, ())[: _MOST_PER_KEY - 1])
         while sum(map(len, self._entries.values())) > _MOST_ENTRIES:
             self._entries.pop(next(old for old in list(self._entries) if old != key), None)
+
+
+@functools.lru_cache(_MOST_COPIED)
+def _caller_of_copies(kind: object, names: tuple[str, str], strict: bool, target: str | None) -> Any:
+    """Its guards decide which copies share a trace. The arguments only keep unrelated functions apart."""
+    caller: Fused[..., Any] = Fused(_call_copy, strict, target)
+    caller.__name__, caller.__qualname__ = names
+    return caller
+
+
+def _call_copy(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 class Method(functools.partial[Any], Inlined):  # a fused function that is bound to an object

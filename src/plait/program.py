@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from plait.base.errors import PlaitError, ScheduleError, ShapeError
 from plait.base.source import user_line
@@ -54,6 +54,18 @@ class Program(Inlined, ABC, Overloaded[..., R_co]):
     def source(self, stage: str) -> str:
         """The text of a stage: "graph", "loops", and then "llvm" or "asm", or for CUDA "cuda" or "ptx"."""
         return self._compiled.source(stage)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a plait.Program cannot be pickled, since it is machine code for this machine. Pickle the fused "
+            "function or the kernel, or a function that builds the schedule, and compile where it is to run."
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def computed_with(self, stage: Stage) -> tuple[Stage, ...]:
         """The stages in whose loops `compute_with` put this one; none if it was not set."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
 import os
 import re
@@ -77,11 +76,3 @@ def line_at(code: CodeType, instruction: int) -> Line:
     """For a frame's `f_code` and `f_lasti`, which are quicker to note than its line."""
     numbers = (number for start, end, number in code.co_lines() if start <= instruction < end)
     return Line(code.co_filename, next(numbers, None) or code.co_firstlineno)
-
-
-def namesake(function: object) -> object:
-    """What a function's module now holds under its name: the decorated function, if it was decorated."""
-    found: object = inspect.getmodule(function)
-    for name in getattr(function, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found

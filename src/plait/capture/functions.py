@@ -32,18 +32,18 @@ _SET_BY_PYTHON = ("__builtins__", "__name__", "__warningregistry__")
 class _Names(dict[str, Any]):
     """The globals of one module, and behind them the builtins."""
 
-    def __init__(self, mirror: Mirror, function: types.FunctionType) -> None:
+    def __init__(self, mirror: Mirror, function: types.FunctionType, place: Source) -> None:
         super().__init__(__import__=self._import)  # Python fetches it without asking __missing__
-        self.mirror, self.globals = mirror, function.__globals__
+        self.mirror, self.globals, self.place = mirror, function.__globals__, place
         self.builtins: dict[str, Any] = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
 
     def __missing__(self, name: str) -> Any:
         guards = self.mirror.guards
-        for scope in (self.globals, self.builtins):
+        for scope, place in ((self.globals, self.place), (self.builtins, guards.fixed(self.builtins))):
             if (value := scope.get(name, MISSING)) is not MISSING:
-                self[name] = self.mirror.of(value, guards.step(guards.fixed(scope), "{}[{}]", name))
+                self[name] = self.mirror.of(value, guards.step(place, "{}[{}]", name))
                 return self[name]
-            guards.require(f"{guards.name(name)} not in {guards.name(scope)}")
+            guards.require(f"{guards.name(name)} not in {place.name}")
         raise KeyError(name)
 
     def _import(
@@ -70,6 +70,7 @@ class Functions:
         self._printed: list[tuple[str, Any]] = []
         self._globals: dict[int, dict[str, Any]] = {}
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
+        self._places: dict[int, Source] = {}  # where each of those was first found
         self._codes: list[types.CodeType] = []
 
     def copy(self, function: types.FunctionType, source: Source) -> Any:
@@ -79,9 +80,13 @@ class Functions:
         if code is _SINGLE_DISPATCH:
             choose = self.cached(vars(function)["dispatch"], guards.step(source, "{}.dispatch"))
             return lambda *args, **kwargs: choose(args[0].__class__)(*args, **kwargs)
-        guards.require(f"{source.name}.__code__ is {guards.name(code)}")
-        if source.given:
-            guards.require(f"{source.name}.__globals__ is {guards.name(function.__globals__)}")
+        scope = guards.fixed(function.__globals__)
+        if copied := source.path != id(function) and is_copied(function):  # a fixed source gives no other
+            scope = self._require_alike(function, source)
+        else:
+            guards.require(f"{source.name}.__code__ is {guards.name(code)}")
+            if source.given:
+                guards.require(f"{source.name}.__globals__ is {scope.name}")
         if ways := sorted(
             _WAYS_OUT.intersection(name for part in nested_code(code) for name in part.co_names)
         ):
@@ -90,6 +95,13 @@ class Functions:
         self._codes.append(code)
 
         reals = function.__closure__ or ()
+        places = [
+            guards.step(source, "{}.__closure__[{}]", i) if source.given or copied else guards.fixed(real)
+            for i, real in enumerate(reals)
+        ]
+        for real, place in ((function.__globals__, scope), *zip(reals, places, strict=True)):
+            if (first := self._places.setdefault(id(real), place)).name != place.name:
+                guards.require(f"{place.name} is {first.name}")
         new = [i for i, real in enumerate(reals) if id(real) not in self._cells]
         self._cells.update({id(reals[i]): (reals[i], types.CellType()) for i in new})
         cells = tuple(self._cells[id(real)][1] for real in reals)
@@ -100,12 +112,8 @@ class Functions:
             function.__doc__,
         )
         mirror.remember(function, source, copy)  # before its cells are filled, since they may lead back to it
-        for i, real in enumerate(reals):
-            place = guards.step(source, "{}.__closure__[{}]", i) if source.given else guards.fixed(real)
-            if i in new:
-                self._fill(cells[i], real, place, code.co_freevars[i])
-            elif source.given:
-                guards.require_object(place, real)
+        for i in new:
+            self._fill(cells[i], reals[i], places[i], code.co_freevars[i])
         # Gaining defaults cannot change a call that needed none.
         if function.__defaults__:
             copy.__defaults__ = mirror.attribute(function, source, "__defaults__")
@@ -121,12 +129,22 @@ class Functions:
         mirror.watch(parts, f"the function {function.__qualname__}")
         return copy
 
+    def _require_alike(self, function: types.FunctionType, source: Source) -> Source:
+        """Guards that another copy of the function passes too. Gives the source of its globals."""
+        guards, scope = self.mirror.guards, self.mirror.guards.step(source, "{}.__globals__")
+        code, found = guards.name(function.__code__), guards.step(source, "{}.__code__").name
+        guards.require(f"{found} is {code} or {found} == {code}")
+        guards.require_object(guards.step(source, "{}.__builtins__"), function.__builtins__)  # type: ignore[attr-defined, unused-ignore]
+        for name in ("__name__", "__package__"):
+            guards.require_value(guards.step(scope, "{}.get({})", name), function.__globals__.get(name))
+        return scope
+
     def _globals_for(self, function: types.FunctionType) -> dict[str, Any]:
         real = function.__globals__
         if trust.is_pure(real.get("__name__")):
             return real
         if id(real) not in self._globals:
-            names = _Names(self.mirror, function)
+            names = _Names(self.mirror, function, self._places[id(real)])
             self._globals[id(real)] = {"__builtins__": names, "__name__": real.get("__name__")}
         return self._globals[id(real)]
 
@@ -194,6 +212,16 @@ class Functions:
             return mirror.of(result, Source(name, (source.path, name)))
 
         return call
+
+
+def is_copied(value: object) -> bool:
+    """Whether it is a function whose globals are no module's, as when cloudpickle has brought it.
+
+    A worker gets a new copy with each task, so guards go by what it holds, and not by its identity.
+    """
+    if type(value) is not types.FunctionType or trust.is_pure(name := value.__globals__.get("__name__")):
+        return False
+    return getattr(sys.modules.get(str(name)), "__dict__", None) is not value.__globals__
 
 
 def cell_contents(cell: types.CellType) -> Any:

@@ -24,7 +24,8 @@ from plait.base.sizes import Symbol
 from plait.base.source import Line, user_line
 from plait.capture import arrays, classes, trust
 from plait.capture.aliases import Aliases
-from plait.capture.functions import Functions
+from plait.capture.copies import likeness
+from plait.capture.functions import Functions, is_copied
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
 from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
@@ -164,13 +165,22 @@ class Mirror:
         elif has_substitute(value):
             guards.require_object(source, value)
             return self.remember(value, guards.fixed(value), self.substitutes.of(value))
+        elif issubclass(kind, trust.SelfGuarding) and getattr(value, "_is_copy", False):
+            alike = f"{guards.name(likeness)}({source.name}) == {guards.name(likeness(value))}"
+            guards.require_type(source, kind)
+            guards.require(f"{source.name} is {guards.name(value)} or {alike}")
+            return value
         if trust.is_constant(value) or classes.is_library_descriptor(value):
             if callable(value) or value is None or kind is bool:
                 guards.require_object(source, value)
             else:
                 guards.require_value(source, value)
             return value
-        if _is_definition(value) and not (source.given and kind is types.FunctionType):
+        if (
+            _is_definition(value)
+            and not (source.given and kind is types.FunctionType)
+            and not is_copied(value)
+        ):
             guards.require_object(source, value)
             source = guards.fixed(value)
         guards.require_type(source, kind)

@@ -11,7 +11,8 @@ import numpy as np
 
 from plait import launched
 from plait.base.errors import TraceError
-from plait.base.source import namesake, user_line
+from plait.base.portable import Portable
+from plait.base.source import user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
 from plait.kernels import launches, operands, tuning
@@ -40,7 +41,7 @@ _MOST_CALLS = 1024
 _ARRAY = np.ndarray
 
 
-class Kernel(Overloaded[..., Any], trust.SelfGuarding):
+class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
     """A function in the tile language, to be called on arrays. `plait.kernel` makes it."""
 
     __name__: str
@@ -52,6 +53,7 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     ) -> None:
         functools.update_wrapper(self, definition.function, updated=())  # type: ignore[arg-type, unused-ignore]
         self._definition, self._variants, self._tuner, self._target = definition, variants, tuner, target
+        self._named_target = target
         self._calls: dict[Hashable, _Entry] = {}
         self._others: dict[str, Kernel] = {}
 
@@ -73,14 +75,30 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
     def __repr__(self) -> str:
         return f"<plait kernel {self._definition.name} {self._definition.signature}>"
 
-    def __reduce__(self) -> Any:
-        """By name if it is a decorated definition, as for a function, and never with its machine code."""
+    @property
+    def _is_copy(self) -> bool:  # type: ignore[override]
+        return self._variants.is_copy
+
+    def _origin(self) -> object:
+        return self._definition
+
+    def _parts(self) -> tuple[Any, ...]:
         own = self._definition
-        found = namesake(own.function)
-        if isinstance(found, Kernel) and (found._definition, found._tuner) == (own, self._tuner):
-            return self.__qualname__ if found is self else (_on, (found, self._target))
-        tuned = self._tuner and self._tuner.configurations
-        return _made, (own.function, own.signature, own.grid, own.out, tuned, self._target)
+        return own.function, own.signature, own.grid, own.out
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._tuner and self._tuner.configurations, self._named_target
+
+    def _with(self, *settings: Any) -> Any:
+        (tuned, target), own = settings, self._definition
+        if target and frozen(tuned) == frozen(self._settings()[0]):
+            return self.on(target)
+        return Kernel(own, self._variants, tuned and tuning.Tuner(own, tuned), target)
+
+    def _restore(self, *state: Any) -> None:
+        *parts, tuned, target = state
+        own = Definition(*parts)
+        Kernel.__init__(self, own, Variants(own, is_copy=True), tuned and tuning.Tuner(own, tuned), target)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if thread.tracer is not None:
@@ -274,10 +292,6 @@ class Kernel(Overloaded[..., Any], trust.SelfGuarding):
         return results[0] if len(results) == 1 else results
 
 
-def _on(kernel: Kernel, target: str | None) -> Kernel:
-    return kernel if target in (None, AUTOMATIC) else kernel.on(target or "")
-
-
 def _always() -> bool:
     return True
 
@@ -291,13 +305,6 @@ def _keep(cache: dict[Hashable, _Entry], key: Hashable, entry: _Entry) -> _Entry
         cache.clear()
     cache[key] = entry
     return entry
-
-
-def _made(
-    function: Any, signature: str, grid: Any, out: Any, tuned: Any = None, target: Any = None
-) -> Kernel:
-    definition = Definition(function, signature, grid, out)
-    return Kernel(definition, Variants(definition), tuned and tuning.Tuner(definition, tuned), target)
 
 
 def kernel(signature: str, grid: Any = None, *, out: Any = None) -> Callable[[Callable[..., Any]], Kernel]:
@@ -314,7 +321,8 @@ def kernel(signature: str, grid: Any = None, *, out: Any = None) -> Callable[[Ca
         if isinstance(function, Kernel) or not callable(function):
             problem = f"plait.kernel takes a function, but got {function!r}"
             raise KindError(problem, user_line(), "Put it directly above the `def`.")
-        return _made(function, signature, grid, out)
+        definition = Definition(function, signature, grid, out)
+        return Kernel(definition, Variants(definition), None, None)
 
     return decorate
 

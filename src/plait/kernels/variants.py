@@ -13,6 +13,7 @@ from plait.base import events
 from plait.base.errors import ShapeError
 from plait.base.sizes import Size, Symbol, dense_strides, evaluate, symbols
 from plait.base.source import user_line
+from plait.capture.copies import likeness
 from plait.capture.reachable import Reach
 from plait.compiler.tiles import TileCode, tile_code
 from plait.kernels.signature import PROGRAM_LIMIT, Binding, Definition
@@ -134,9 +135,13 @@ def _unplaced(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
     return tuple(replace(argument, strides=None) for argument in arguments)
 
 
+_of_copies: dict[Hashable, Variant] = {}
+"""A worker unpickles a kernel anew for each task. These are earlier copies' traces, by their likeness."""
+
+
 class Variants:
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+    def __init__(self, definition: Definition, is_copy: bool = False) -> None:
+        self._definition, self.is_copy = definition, is_copy
         self._known: dict[Hashable, Variant] = {}
         self._pinned: dict[Hashable, Variant] = {}
 
@@ -167,6 +172,21 @@ class Variants:
         if pinned := self._pinned.get(_key(_unplaced(arguments), grid, constants)):
             return Variant(definition.name, with_strides(pinned.recording, arguments), lambda: True, {})
         reach = Reach(definition.function, definition.grid, definition.out, *constants.values())
+        if not self.is_copy:
+            return self._record(arguments, grid, constants, reach)
+        own = definition.function, definition.signature, definition.grid, definition.out
+        key = likeness((own, sorted(constants.items()))), arguments, grid
+        # The earlier copy's guards cover the insides of what the two share, such as a module's settings.
+        if (earlier := _of_copies.get(key)) is not None and earlier.is_fresh():
+            mine = reach.guard()
+            return replace(earlier, is_fresh=lambda: mine() and earlier.is_fresh())
+        if len(_of_copies) >= _MOST_VARIANTS:
+            _of_copies.clear()
+        variant = _of_copies[key] = self._record(arguments, grid, constants, reach)
+        return variant
+
+    def _record(self, arguments: Any, grid: Any, constants: Mapping[str, Any], reach: Reach) -> Variant:
+        definition = self._definition
         with events.span("trace", definition.name), (tracer := Recorder(grid)):
             recording = record_kernel(tracer, definition.function, arguments, constants)
         if callable(definition.grid):

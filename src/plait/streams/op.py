@@ -11,7 +11,8 @@ import numpy as np
 
 from plait.base import events
 from plait.base.errors import LaunchError
-from plait.base.source import namesake, user_line
+from plait.base.portable import Portable
+from plait.base.source import user_line
 from plait.streams import results
 from plait.streams.devices import CPU
 from plait.streams.dispatch import first_promise, is_host_array, launch
@@ -76,7 +77,7 @@ def _same(out: Any, /, *args: Any, **kwargs: Any) -> Any:
     return out
 
 
-class Op(Overloaded[P, R]):
+class Op(Portable, Overloaded[P, R]):
     """A function over Tensors that is one launch when it is given a TensorAsync. `plait.op` makes it."""
 
     if TYPE_CHECKING:
@@ -137,11 +138,11 @@ class Op(Overloaded[P, R]):
     def __repr__(self) -> str:
         return f"<plait.op {getattr(self, '__qualname__', self._name)}>"
 
-    def __reduce__(self) -> Any:
-        """By name if it is a decorated definition, as for a function."""
-        return (
-            self.__qualname__ if namesake(self.__wrapped__) is self else (Op, (self.__wrapped__, self._out))
-        )
+    def _parts(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self._out
+
+    def _restore(self, *parts: Any) -> None:
+        Op.__init__(self, *parts)
 
 
 @overload
