@@ -27,7 +27,6 @@ from plait.trace import Tracer, current, is_traced
         np.array([x, x])
         np.float32(x.sum())
         np.arange(9)[x.argmax()]
-        np.einsum('ij,jk,kl', x, x, x)
         np.unique(x)
         np.linalg.eig(x)
         np.where(x)[0].size

@@ -68,4 +68,5 @@ def _reduce(name: str, array: Any, axes: tuple[int, ...]) -> Any:
         return np.asarray(
             getattr(np, name)(array, axes, F64 if name == "sum" and array.dtype in FLOATS else array.dtype)
         )
-    return np.asarray(getattr(np, name)(array, axes))
+    function = getattr(np, name)
+    return np.asarray(getattr(function, "reduce", function)(array, axes))

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F64
+from plait.base.dtypes import F64
 from plait.base.sizes import dense_strides
-from plait.trace import layout
+from plait.trace import borrowed, composites, folds, layout, statistics  # noqa: F401 (they register rules)
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, no_out, refuse, rule, unfused
-from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter, where
+from plait.trace.dispatch import RULES, refuse, rule, unfused
+from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter
 from plait.trace.number import Number, classify, pinned
+from plait.trace.reductions import into
 from plait.trace.views import as_shape, broadcast_to
 
 if TYPE_CHECKING:
@@ -110,7 +111,8 @@ def real(tracer: Tracer, val: Traced) -> Traced:
 
 @rule("ndarray.conj", "ndarray.conjugate")
 def conjugate(tracer: Tracer, array: Traced, out: Any = None) -> Traced:
-    no_out(out)
+    if out is not None:
+        return into(tracer, out, array, exactly=True)
     return array if (dummy := array.dummy()).conj() is dummy else _copied(array, array.dtype, "K")
 
 
@@ -164,7 +166,8 @@ def _power_of_ten(exponent: int) -> float:
 
 @rule(np.round, np.around, "ndarray.round")
 def round_(tracer: Tracer, a: Any, decimals: Any = 0, out: Any = None) -> Traced:
-    no_out(out)
+    if out is not None:
+        return into(tracer, out, round_(tracer, a, decimals), exactly=True)
     array, decimals = tracer.lift(a), pinned(decimals)
     with np.errstate(all="ignore"):
         dtype = (probe := (dummy := array.dummy()).round(decimals)).dtype
@@ -184,8 +187,8 @@ def round_(tracer: Tracer, a: Any, decimals: Any = 0, out: Any = None) -> Traced
 
 @rule(np.fix)
 def fix(tracer: Tracer, x: Any, out: Any = None) -> Traced:
-    no_out(out)
-    return map_ufunc(tracer, np.trunc, x)
+    result: Traced = call_ufunc(tracer, np.trunc, "__call__", x, out=None if out is None else (out,))
+    return result
 
 
 @rule(np.isclose)
@@ -200,54 +203,60 @@ def isclose(
     return (close | np.isnan(x) & np.isnan(y) if equal_nan else close)[()]
 
 
-@rule(np.nan_to_num)
-def nan_to_num(
-    tracer: Tracer, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
-    if not copy:
-        raise refuse("np.nan_to_num(copy=False) changes an array in place", "Leave out copy=False.")
-    result = array = tracer.lift(x)
-    if array.dtype.kind == "f":
-        top = np.finfo(array.dtype).max
-        for mask, value, default in (
-            (np.isnan(x), nan, 0.0),
-            (np.isposinf(x), posinf, top),
-            (np.isneginf(x), neginf, -top),
-        ):
-            result = where(
-                tracer, mask, full_like(tracer, array, default if value is None else value), result
-            )
-    return Traced(tracer, result.node, _copied(array, array.dtype, "K").element_strides, not array.ndim)
+@rule("ndarray.view")
+def view(tracer: Tracer, array: Traced, *args: Any, **options: Any) -> Any:
+    seen = array.dummy().view(*args, **options)
+    if array.scalar or type(seen) is not np.ndarray or seen.dtype != array.dtype:
+        raise refuse("a view as another dtype or class has no fused form", "Use .astype(dtype) for a cast.")
+    return array[...]
 
 
-@rule(np.diff)
-def diff(tracer: Tracer, a: Any, n: Any = 1, axis: Any = -1, **edges: Any) -> Any:
-    if edges:
-        raise refuse("np.diff with `prepend` or `append` has no fused form", "Use np.concatenate first.")
-    array: Any = tracer.lift(a)
-    np.diff(array.dummy(), n, axis)
-    for _ in range(n):
-        before = (slice(None),) * (axis % array.ndim)
-        later, earlier = array[(*before, slice(1, None))], array[(*before, slice(-1))]
-        array = later != earlier if array.dtype == BOOL else later - earlier
+@rule("ndarray.to_device")
+def to_device(tracer: Tracer, array: Traced, *args: Any, **options: Any) -> Traced:
+    array.dummy().to_device(*args, **options)
     return array
+
+
+class _Flags:
+    """Those of an array's flags that follow from its layout, and whether it can be written."""
+
+    _array: Traced
+
+    def __init__(self, array: Traced) -> None:
+        vars(self)["_array"] = array
+
+    def __getattr__(self, name: str) -> bool:
+        array = self._array
+        if name == "writeable":
+            return not array.scalar and (array.permit is None or array.permit()) and array.writeable
+        for extent in array.extents:
+            array.tracer.assume.at_most(2, extent)
+        c, f = (layout.is_packed(array.layout, order) for order in "CF")
+        known = {"c_contiguous": c, "contiguous": c, "f_contiguous": f, "fnc": f and not c, "forc": f or c}
+        if name not in known:
+            getattr(np.empty(0).flags, name)  # raises if there is no such flag
+            raise unfused(f"ndarray.flags.{name}")
+        return known[name]
+
+    def __getitem__(self, key: str) -> bool:
+        np.empty(0).flags[key]  # type: ignore[index]
+        return self.__getattr__(
+            {"C": "contiguous", "F": "f_contiguous", "W": "writeable"}.get(key, key.lower())
+        )
+
+    def __setattr__(self, name: object, value: object) -> None:
+        raise unfused("setting an array's flags")
+
+    __setitem__ = __setattr__
+
+
+rule("ndarray.flags")(lambda tracer, array: _Flags(array))
 
 
 def _about_dtypes(function: Callable[..., Any], tracer: Tracer, *args: Any, **options: Any) -> Any:
     return function(*[example(x) if isinstance(x, Traced | Number) else x for x in args], **options)
 
 
-def _numpys_own(function: Any, tracer: Tracer, *args: Any, **options: Any) -> Any:
-    return function.__wrapped__(*args, **options)
-
-
 _function: Any
 for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
     RULES[_function] = partial(_about_dtypes, _function)
-
-# NumPy writes these in Python, with attributes, methods and ufuncs that a traced array has.
-for _function in (
-    *(np.shape, np.ndim, np.size, np.moveaxis, np.rollaxis, np.flip, np.isposinf, np.isneginf),
-    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack),
-):
-    RULES[_function] = partial(_numpys_own, _function)

@@ -5,6 +5,7 @@ NumPy runs the same call on miniatures of the operands, for its errors, its dtyp
 
 from __future__ import annotations
 
+import itertools
 import operator
 import string
 from collections.abc import Callable, Hashable, Sequence
@@ -21,10 +22,12 @@ from plait.graph.ir import Node
 from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.assumptions import typical
-from plait.trace.dispatch import RULES, no_out, refuse, rule
-from plait.trace.elementwise import apply, fill, map_ufunc, spell
+from plait.trace.dispatch import RULES, rule
+from plait.trace.elementwise import apply, call_ufunc, fill, spell
 from plait.trace.number import pinned
+from plait.trace.reductions import into, wide
 from plait.trace.views import ravel, transpose, view_of
+from plait.trace.writes import target
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -47,6 +50,12 @@ def _miniature(array: Traced) -> Any:
     order = layout.named_order("K", array.layout)
     distinct = [1 if strides[axis] == 0 else shape[axis] for axis in order]
     return np.broadcast_to(np.zeros(distinct, array.dtype).transpose(np.argsort(order)), shape)
+
+
+def _laid_out(tracer: Tracer, node: Node, like: Any) -> Traced:
+    """A result whose axes lie in memory as those of NumPy's miniature do."""
+    order = layout.named_order("K", (like.shape, tuple(s // like.itemsize for s in like.strides)))
+    return Traced(tracer, node, dense_strides(node.shape, order), isinstance(like, np.generic))
 
 
 def _extents(
@@ -123,8 +132,7 @@ def _contract(
             for array, own in zip(arrays, labels, strict=True)
         ]
         node = tracer.product(nodes[0], nodes[1], shape) if nodes[1:] else _total(tracer, nodes[0], dtype)
-    order = layout.named_order("K", (like.shape, tuple(s // like.itemsize for s in like.strides)))
-    return Traced(tracer, node, dense_strides(shape, order), isinstance(like, np.generic))
+    return _laid_out(tracer, node, like)
 
 
 def _total(tracer: Tracer, node: Node, dtype: DType) -> Node:
@@ -170,15 +178,17 @@ def _over(
 
 
 def _dot_like(function: Any, axis: int, tracer: Tracer, a: Any, b: Any, out: Any = None) -> Traced:
-    no_out(out)
+    if out is not None:
+        if not layout.is_packed(target(tracer, out, "output array").layout, "C"):
+            raise ValueError("output array is not acceptable: it must be a C-Array")
+        return into(tracer, out, _dot_like(function, axis, tracer, a, b), exactly=True)
     x, y = tracer.lift(a), tracer.lift(b)
     if x.ndim and y.ndim:
         return _over(tracer, function.__name__, x, y, [(-1, max(axis, -y.ndim))], function)
     like = function(_miniature(x), _miniature(y))
     dtype = tracer.supported(like.dtype)
     node = apply(tracer, "multiply", tracer.node(x, dtype), tracer.node(y, dtype))
-    order = layout.named_order("K", (like.shape, tuple(s // like.itemsize for s in like.strides)))
-    return Traced(tracer, node, dense_strides(node.shape, order), isinstance(like, np.generic))
+    return _laid_out(tracer, node, like)
 
 
 rule(np.dot, "ndarray.dot")(partial(_dot_like, np.dot, -2))
@@ -192,8 +202,11 @@ def vdot(tracer: Tracer, a: Any, b: Any) -> Traced:
 
 @rule(np.outer)
 def outer(tracer: Tracer, a: Any, b: Any, out: Any = None) -> Traced:
-    no_out(out)
-    return map_ufunc(tracer, np.multiply, ravel(tracer, a)[:, None], ravel(tracer, b), order="C")
+    column, row = ravel(tracer, a)[:, None], ravel(tracer, b)
+    result: Traced = call_ufunc(
+        tracer, np.multiply, "__call__", column, row, out=None if out is None else (out,), order="C"
+    )
+    return result
 
 
 @rule(np.tensordot, np.linalg.tensordot)
@@ -254,15 +267,39 @@ def _diagonal(tracer: Tracer, array: Traced, labels: Labels, kept: Labels, text:
     return view_of(array, node, strides, _viewed_by_einsum, text)
 
 
+def _in_pairs(
+    tracer: Tracer, arrays: Sequence[Traced], labels: Sequence[Labels], kept: Labels, like: Any
+) -> Traced:
+    """Two operands at a time, each time those whose product shrinks them most. `like` is NumPy's result."""
+    extents, dtype = _extents(tracer, "einsum", arrays, labels, ()), wide(tracer.supported(like.dtype))
+    terms = [(array.astype(like.dtype).astype(dtype), own) for array, own in zip(arrays, labels, strict=True)]
+
+    def size(own: Labels) -> int:
+        return typical(product(extents[label] for label in set(own)))
+
+    def needed(pair: tuple[int, int]) -> list[Hashable]:
+        elsewhere = {*kept, *[label for k, (_, own) in enumerate(terms) if k not in pair for label in own]}
+        return [label for label in dict.fromkeys(x for k in pair for x in terms[k][1]) if label in elsewhere]
+
+    while len(terms) > 1:
+        pairs = itertools.combinations(range(len(terms)), 2)
+        i, j = min(pairs, key=lambda pair: size(needed(pair)) - sum(size(terms[k][1]) for k in pair))
+        result = needed((i, j)) if terms[2:] else kept
+        (b, right), (a, left) = terms.pop(j), terms.pop(i)
+        zeros = np.zeros((1,) * len(result), dtype)
+        total = _contract(tracer, "einsum", (a, b), (left, right), result, lambda *_, z=zeros: z, True)
+        terms.append((total, result))
+    return _laid_out(tracer, tracer.cast(total.node, like.dtype), like)
+
+
 @rule(np.einsum)
 def einsum(tracer: Tracer, *arguments: Any, out: Any = None, optimize: Any = False, **options: Any) -> Traced:
-    no_out(out)
+    if out is not None:
+        return into(tracer, out, einsum(tracer, *arguments, optimize=optimize, **options), exactly=True)
     text, operands = _subscripts(arguments)
     arrays = [tracer.lift(operand) for operand in operands]
     ask_numpy = partial(np.einsum, text, optimize=optimize, **options)
     ask_numpy(*[np.zeros((1,) * array.ndim, array.dtype) for array in arrays])
-    if len(arrays) > 2:
-        raise refuse("np.einsum of more than two operands has no fused form", "Contract two at a time.")
     terms, arrow, result = text.replace(" ", "").partition("->")
     labels = [_spelled(term, array.ndim) for term, array in zip(terms.split(","), arrays, strict=True)]
     if not arrow:
@@ -273,4 +310,7 @@ def einsum(tracer: Tracer, *arguments: Any, out: Any = None, optimize: Any = Fal
         if len(kept) < len(labels[0]):
             return _diagonal(tracer, arrays[0], labels[0], kept, text)
         return transpose(tracer, arrays[0], [labels[0].index(label) for label in kept])
+    if len(arrays) > 2:
+        like = ask_numpy(*map(_miniature, arrays))
+        return _in_pairs(tracer, arrays, labels, kept, like)
     return _contract(tracer, "einsum", arrays, labels, kept, ask_numpy, broadcasts=True)

@@ -16,14 +16,15 @@ from plait.graph import ir
 from plait.graph.ir import Node
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, no_out, refuse, rule
+from plait.trace.dispatch import RULES, refuse, rule
 from plait.trace.elementwise import apply, broadcast_shapes, example, fill, map_ufunc, same_shape
 from plait.trace.number import pinned
+from plait.trace.writes import deliver, target
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
 
-_UNSET: Any = object()
+UNSET: Any = object()
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -35,9 +36,9 @@ _UFUNCS: dict[str, np.ufunc] = {
 _ON_BOOL = {"sum": "any", "prod": "all"}
 
 
-def _given(value: Any, default: Any) -> Any:
+def given(value: Any, default: Any) -> Any:
     """Wrappers of NumPy's functions pass its marker for an argument that was left out."""
-    return default if value is _UNSET or type(value).__name__ == "_NoValueType" else value
+    return default if value is UNSET or type(value).__name__ == "_NoValueType" else value
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,13 @@ class Domain:
         listed = range(array.ndim) if axis is None or not array.ndim else axis
         listed = listed if isinstance(listed, tuple | range) else (listed,)
         axes = tuple(sorted(operator.index(each) % array.ndim for each in listed))
-        mask = None if _given(where, True) is True else tracer.lift(where)
+        mask = None if given(where, True) is True else tracer.lift(where)
         if mask is not None:
             if isinstance(where, np.ndarray) and mask.dtype != BOOL:
                 np.sum(mask.dummy(), where=mask.dummy())  # raises NumPy's error
             if not same_shape(tracer, broadcast_shapes(tracer, [array.extents, mask.extents]), array.extents):
                 raise ValueError(f"`where` of shape {mask.extents} does not broadcast to {array.extents}")
-        return Domain(tracer, array, axes, bool(_given(keepdims, False)), mask)
+        return Domain(tracer, array, axes, bool(given(keepdims, False)), mask)
 
     @property
     def count(self) -> Size:
@@ -108,7 +109,7 @@ class Domain:
         return tracer.cast(apply(tracer, "divide", tracer.cast(total, node.dtype), node), total.dtype)
 
     def total(self, node: Node, dtype: DType, keepdims: bool) -> Node:
-        return self.reduce("any" if dtype == BOOL else "sum", self.tracer.cast(node, _wide(dtype)), keepdims)
+        return self.reduce("any" if dtype == BOOL else "sum", self.tracer.cast(node, wide(dtype)), keepdims)
 
     def result(self, node: Node, dtype: DType) -> Traced:
         """The value as NumPy returns it, with the axes that remain in the order that they had."""
@@ -121,8 +122,25 @@ class Domain:
         return Traced(self.tracer, self.tracer.cast(node, dtype), strides, not shape)
 
 
-def _wide(dtype: DType) -> DType:
+def wide(dtype: DType) -> DType:
     return F32 if dtype in HALVES else dtype
+
+
+def into(tracer: Tracer, out: Any, result: Traced, exactly: bool = False) -> Traced:
+    """The result of a call with `out=`. NumPy may keep a partial result there, so its dtype must hold one."""
+    if out is not None:
+        dtype = target(tracer, out[0] if isinstance(out, tuple) else out, "output array").dtype
+        holds = np.can_cast(result.dtype, dtype) or (dtype in FLOATS and result.dtype in FLOATS)
+        if dtype != result.dtype and (exactly or not holds):
+            problem = f"`out=` of dtype {dtype} for a result of dtype {result.dtype} has no fused form"
+            raise refuse(problem, "Assign the result to it, as in out[...] = result.")
+    return deliver(tracer, out, result)
+
+
+def _working(dtype: Any, array: Traced, out: Any) -> Any:
+    """Without a `dtype`, NumPy computes in that of an output that holds the elements."""
+    widens = dtype is None and isinstance(out, np.ndarray) and np.can_cast(array.dtype, out.dtype)
+    return out.dtype if widens else dtype
 
 
 def _fold(
@@ -133,17 +151,17 @@ def _fold(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-    initial: Any = _UNSET,
+    initial: Any = UNSET,
     where: Any = True,
 ) -> Traced:
-    no_out(out)
     ufunc, array, axis = _UFUNCS[name], tracer.lift(a), pinned(axis)
+    dtype = _working(dtype, array, out) if name in _ON_BOOL else dtype
     dtype = tracer.supported(ufunc.reduce(array.dummy(), axis, dtype).dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
-    initial = _given(initial, _UNSET)
-    if initial is _UNSET and ufunc.identity is not None:
+    initial = given(initial, UNSET)
+    if initial is UNSET and ufunc.identity is not None:
         start = None
-    elif initial is _UNSET or initial is None:
+    elif initial is UNSET or initial is None:
         start = None
         if domain.mask is not None:
             ufunc.reduce(array.dummy(), where=[True], initial=None)  # raises NumPy's error
@@ -155,7 +173,7 @@ def _fold(
             raise ValueError("setting an array element with a sequence.")
         ufunc.reduce(array.dummy(), axis, dtype, initial=example(first))
         start = tracer.node(first, dtype)
-    working = _wide(dtype) if name in _ON_BOOL else dtype
+    working = wide(dtype) if name in _ON_BOOL else dtype
     node = tracer.cast(tracer.cast(array.node, dtype), working)
     name = _ON_BOOL.get(name, name) if dtype == BOOL else name
     if start is not None and ufunc.identity is None:
@@ -163,7 +181,7 @@ def _fold(
     node = domain.reduce(name, node, domain.keepdims, start if ufunc.identity is None else None)
     if start is not None:
         node = apply(tracer, _UFUNCS[name].__name__, tracer.cast(start, working), node)
-    return domain.result(node, dtype)
+    return into(tracer, out, domain.result(node, dtype))
 
 
 def _extreme(name: str, tracer: Tracer, a: Any, axis: Any = None, *args: Any, **options: Any) -> Traced:
@@ -181,7 +199,6 @@ RULES[np.amin], RULES[np.amax] = RULES[np.min], RULES[np.max]
 def _position(
     name: str, tracer: Tracer, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
 ) -> Traced:
-    no_out(out)
     array, axis, function = tracer.lift(a), pinned(axis), getattr(np, name)
     function(array.dummy(), axis)
     domain = Domain.of(tracer, array, axis, keepdims)
@@ -189,7 +206,8 @@ def _position(
         function(np.empty(0))  # raises NumPy's error
     shape = domain.shape(domain.keepdims)
     node = tracer.emit(ir.Reduce(name, domain.axes), (array.node,), shape, I64) if array.ndim else None
-    return Traced(tracer, node or tracer.node(0, I64), dense_strides(shape), not shape)
+    result = Traced(tracer, node or tracer.node(0, I64), dense_strides(shape), not shape)
+    return into(tracer, out, result, exactly=True)
 
 
 rule(np.argmin, "ndarray.argmin")(partial(_position, "argmin"))
@@ -198,26 +216,13 @@ rule(np.argmax, "ndarray.argmax")(partial(_position, "argmax"))
 
 @rule(np.ptp)
 def ptp(tracer: Tracer, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
-    high, low = (_extreme(name, tracer, a, axis, out, keepdims) for name in ("max", "min"))
-    return map_ufunc(tracer, np.subtract, high, low)
+    high, low = (_extreme(name, tracer, a, axis, None, keepdims) for name in ("max", "min"))
+    return into(tracer, out, map_ufunc(tracer, np.subtract, high, low), exactly=True)
 
 
 @rule(np.count_nonzero)
 def count_nonzero(tracer: Tracer, a: Any, axis: Any = None, *, keepdims: Any = False) -> Traced:
     return _fold("sum", tracer, tracer.lift(a).astype(BOOL), axis, I64, keepdims=keepdims)
-
-
-@rule(np.linalg.norm)
-def norm(tracer: Tracer, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Traced:
-    array, ord, axis = tracer.lift(x), pinned(ord), pinned(axis)
-    dtype = np.linalg.norm(array.dummy(), ord, axis).dtype
-    axes = axis if isinstance(axis, tuple) else range(array.ndim) if axis is None else (axis,)
-    if ord not in (None, "fro") and not (ord == 2 and len(axes) == 1):
-        raise refuse("only the Euclidean norm has a fused form", "Write it with abs, sum and max.")
-    wide = array.astype(_wide(dtype))
-    total = _fold("sum", tracer, wide * wide, tuple(axes), keepdims=keepdims)
-    result: Traced = map_ufunc(tracer, np.sqrt, total).astype(dtype)
-    return result
 
 
 def _mean(domain: Domain, dtype: DType, forced: bool) -> Node:
@@ -237,11 +242,11 @@ def mean(
     *,
     where: Any = True,
 ) -> Traced:
-    no_out(out)
     array, axis = tracer.lift(a), pinned(axis)
+    dtype = _working(dtype, array, out) if array.dtype in FLOATS else dtype
     result = tracer.supported(np.mean(array.dummy(), axis, dtype).dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
-    return domain.result(_mean(domain, result, dtype is not None), result)
+    return into(tracer, out, domain.result(_mean(domain, result, dtype is not None), result))
 
 
 def _spread(
@@ -256,32 +261,31 @@ def _spread(
     *,
     where: Any = True,
     mean: Any = None,
-    correction: Any = _UNSET,
+    correction: Any = UNSET,
 ) -> Traced:
-    no_out(out)
     array, axis, ddof = tracer.lift(a), pinned(axis), pinned(ddof)
-    if _given(correction, _UNSET) is not _UNSET:
+    if given(correction, UNSET) is not UNSET:
         if ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")
         ddof = pinned(correction)
-    given = None if _given(mean, None) is None else tracer.operand(mean)
-    options = {} if given is None else {"mean": example(given)}
+    known = None if given(mean, None) is None else tracer.operand(mean)
+    options = {} if known is None else {"mean": example(known)}
     result = tracer.supported(function(array.dummy(), axis, dtype, keepdims=keepdims, **options).dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
-    if given is None:
+    if known is None:
         centre = _mean(domain, result, dtype is not None)
-        working = np.result_type(_wide(array.dtype), centre.dtype)
+        working = np.result_type(wide(array.dtype), centre.dtype)
         deviation = apply(tracer, "subtract", tracer.cast(array.node, working), tracer.cast(centre, working))
     else:
-        difference = map_ufunc(tracer, np.subtract, array, given)
+        difference = map_ufunc(tracer, np.subtract, array, known)
         if not same_shape(tracer, difference.extents, array.extents):
             raise ValueError(f"`mean` does not broadcast to {array.extents}")
-        deviation = tracer.cast(difference.node, _wide(difference.dtype))
+        deviation = tracer.cast(difference.node, wide(difference.dtype))
     squares = apply(tracer, "multiply", deviation, deviation)
     node = domain.divide(domain.total(squares, result, domain.keepdims), domain.keepdims, float(ddof))
     if function is np.std:
         node = apply(tracer, "sqrt", tracer.cast(node, node.dtype if node.dtype in FLOATS else F64))
-    return domain.result(node, result)
+    return into(tracer, out, domain.result(node, result))
 
 
 rule(np.var, "ndarray.var")(partial(_spread, np.var))
@@ -293,7 +297,7 @@ def welford(tracer: Tracer, x: Any, axis: Any, keepdims: Any) -> tuple[Traced, .
     array, axis = tracer.lift(x), pinned(axis)
     dtype = tracer.supported(np.mean(array.dummy(), axis).dtype)
     domain = Domain.of(tracer, array, axis, keepdims)
-    source, axes, shape = tracer.cast(array.node, _wide(dtype)), domain.axes, domain.shape(domain.keepdims)
+    source, axes, shape = tracer.cast(array.node, wide(dtype)), domain.axes, domain.shape(domain.keepdims)
     if not axes:  # each element is a sample of its own
         source, axes = tracer.emit(ir.Reshape(), (source,), (*shape, 1), source.dtype), (len(shape),)
     kinds = (source.dtype, source.dtype, I64)

@@ -1,0 +1,100 @@
+"""Functions that NumPy writes in Python, with nothing but what a traced array has. Its own code runs.
+
+A copy of the function sees the substitutes for `asarray`, `empty` and the like. NumPy itself is not changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from plait.trace.array import Traced
+from plait.trace.creation import SUBSTITUTES
+from plait.trace.dispatch import RULES, current, map_nested, nested
+from plait.trace.local import Local, present, traced
+from plait.trace.number import Number, pinned
+
+if TYPE_CHECKING:
+    from plait.trace.tracer import Tracer
+
+_NAMES = """
+    shape ndim size moveaxis rollaxis flip fliplr flipud rot90 isposinf isneginf
+    split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize
+    sinc polyval vander cross trapezoid unwrap isreal iscomplex angle real_if_close
+"""
+
+
+class _Namespace:
+    """One of NumPy's modules, as a copy sees it."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _seen(getattr(self._module, name))
+
+
+def _broadcast(*arrays: Any) -> Any:
+    """All that is asked of np.broadcast here is its shape."""
+    return np.broadcast_arrays(*arrays)[0]
+
+
+def _seen(value: Any) -> Any:
+    if type(value) is types.ModuleType and value.__name__.partition(".")[0] == "numpy":
+        return _Namespace(value)
+    return _broadcast if value is np.broadcast else SUBSTITUTES.get(id(value), value)
+
+
+@functools.cache
+def copy_of(function: Any) -> Callable[..., Any]:
+    own = inspect.unwrap(function)
+    scope = {name: _seen(value) for name, value in own.__globals__.items()}
+    copy = types.FunctionType(own.__code__, scope, own.__name__, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return copy
+
+
+def _run(function: Any, tracer: Tracer, /, *args: Any, **options: Any) -> Any:
+    result = copy_of(function)(*args, **options)
+    return traced(result) if type(result) is Local else result
+
+
+for _function in (*[getattr(np, name) for name in _NAMES.split()], np.linalg.cross, np.linalg.multi_dot):
+    RULES[_function] = functools.partial(_run, _function)
+
+
+# NumPy's dispatch does not see these, so the traced function gets substitutes.
+
+
+def _has_traced(value: Any) -> bool:
+    return current() is not None and any(type(present(leaf)) in (Traced, Number) for leaf in nested(value))
+
+
+_POLYVAL: Any = polynomial.polyval
+
+
+@functools.wraps(_POLYVAL)
+def _polyval(*args: Any, **options: Any) -> Any:
+    run = copy_of(_POLYVAL) if _has_traced((args, options)) else _POLYVAL
+    return run(*args, **options)
+
+
+class _Concatenator:
+    """np.r_ or np.c_. They tell Python's numbers by their type, so these need their values."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        key = map_nested(lambda item: pinned(present(item)), key)
+        return copy_of(type(self._real).__getitem__)(self._real, key) if _has_traced(key) else self._real[key]
+
+
+SUBSTITUTES[id(_POLYVAL)] = _polyval
+SUBSTITUTES.update({id(real): _Concatenator(real) for real in (np.r_, np.c_)})  # type: ignore[misc]
