@@ -57,6 +57,16 @@ def _value(node, args, sizes):
                 for k, n in zip(axes, args[0].shape, strict=True)
             ]
             return np.broadcast_to(args[0][tuple(key)], shape)
+        case ir.Call(ir.Scatter(_, axes, ufunc)):
+            *indices, values, result = *args[:-1], args[-1].copy()
+            rows = np.moveaxis(result, axes, range(len(axes)))
+            for *at, value in zip(*indices, values, strict=True):
+                if all(0 <= i < n for i, n in zip(at, rows.shape, strict=False)):
+                    old = rows[*at]
+                    rows[*at] = (
+                        np.asarray(getattr(np, ufunc)(old, value)).astype(old.dtype) if ufunc else value
+                    )
+            return result
         case ir.Concat(axis):
             assert all(arg.dtype == node.dtype for arg in args)
             return np.concatenate(args, axis)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from plait.base.sizes import Shape, Size, evaluate, product, symbols
-from plait.graph.indexing import computation
+from plait.base.sizes import Shape, Size, applications, dot, evaluate, product, symbols
+from plait.graph.indexing import Element, computation, dimension_symbols, operands
 from plait.graph.ir import (
     Broadcast,
     Cast,
@@ -17,6 +17,7 @@ from plait.graph.ir import (
     Reshape,
     Scan,
     View,
+    strides_of,
 )
 from plait.graph.ops import OPS
 from plait.graph.reductions import REDUCTIONS
@@ -94,12 +95,21 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
 
 
 def _tables(graph: Graph) -> set[Node]:
-    """What gathers read, behind any views, unless it is an input or a number."""
+    """What gathers read, behind any views, unless it is an input or a number.
+
+    Finding an element of a reshape may take a division, which is dearer than a copy unless few are read.
+    """
+    strides = {node: strides_of(node) for node in graph.inputs}
+    strides |= {output.node: output.placement for output in graph.outputs}
     tables = set()
-    for table in (node.args[0] for node in graph.nodes if isinstance(node.op, Gather)):
-        while isinstance(table.op, View):
-            table = table.args[0]
-        tables.add(table)
+    for node in (node for node in graph.nodes if isinstance(node.op, Gather)):
+        table = node.args[0]
+        element = Element(table, tuple(symbol.size for symbol in dimension_symbols(table.shape)))
+        while isinstance((core := element.node).op, View):
+            (element,) = operands(core.op, core.args, element)
+        indices = [dot(element.point, strides[core])] if core in strides else element.point
+        divides = any(any(applications(index)) for index in indices)
+        tables.add(table if divides and 4 * elements(node.shape) >= elements(table.shape) else core)
     return {table for table in tables if table.args}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait.auto.anchors import elements
+from plait.auto.bounds_checks import check_in_passing
 from plait.auto.calls import as_blas_call, fuse_call, leaves_cores_to_blas
 from plait.auto.long_scans import split_long_scans
 from plait.auto.long_sums import split_long_sums
@@ -42,7 +43,7 @@ class Partition:
 def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
     graph = graph if gpu is None else split_long_scans(graph, gpu)
     if not any(isinstance(node.op, Contract | Call) for node in graph.nodes):
-        graph = rewrite_for_speed(graph)
+        graph = check_in_passing(rewrite_for_speed(graph))
         orders = {output.node: output.order for output in graph.outputs}
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph, gpu=gpu)), orders)
     graph = graph if gpu is None else narrow_factors(graph)
@@ -91,7 +92,7 @@ def _remainder(storage: Storage, results: list[Node], stored: list[Node], update
     outputs = [Output(new[node], storage.order(node)) for node in stored]
     outputs += [replace(output, node=new[output.node]) for output in updated]
     inputs = tuple(new[node] for node in (*storage.graph.inputs, *results))
-    rest = rewrite_for_speed(simplify(Graph(inputs, tuple(nodes), tuple(outputs))))
+    rest = check_in_passing(rewrite_for_speed(simplify(Graph(inputs, tuple(nodes), tuple(outputs)))))
     # A kernel changes these in place, so nothing else may read them.
     copies = [
         replace(o, node=replace(o.node, op=Cast(), args=(o.node,))) for o in rest.outputs[len(stored) :]

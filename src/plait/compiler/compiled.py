@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, repeat
 
 from plait.auto.in_place import Region
@@ -14,6 +15,7 @@ from plait.compiler.explain import explain
 from plait.compiler.generated import Kernel, check_stage
 from plait.compiler.kernels import History, code_for, foresee, process_history, scheduled_code
 from plait.compiler.stores import place_stores
+from plait.compiler.tiles import scatter_code
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Input, Library, Native, Node, call_of, free_symbols, strides_of
 from plait.graph.printer import format_graph
@@ -70,9 +72,14 @@ def compile_graph(
                 LibraryCall(call.routine.name, call.routine.function, tuple(views), memory.results(part))
             )
             continue
-        if call is not None and isinstance(call.routine, Native):
+        if call is not None and not isinstance(call.routine, Library):
             results = [replace(out.node, op=Input(out.placement), args=()) for out in fusion.outputs]
-            code, sizes = call.routine.build((*fusion.inputs, *results), target)
+            build = (
+                call.routine.build
+                if isinstance(call.routine, Native)
+                else partial(scatter_code, call.routine)
+            )
+            code, sizes = build((*fusion.inputs, *results), target)
         else:
             code, sizes = code_for(fusion, target, history)
         kernels.append(Kernel(f"kernel{len(kernels)}", code, sizes, fusion if call else None))

@@ -10,18 +10,19 @@ from plait.auto.in_place import Region, reads_of, stored_in
 from plait.auto.partition import Partition
 from plait.auto.segment import Segment
 from plait.base.sizes import dense_strides
-from plait.graph.ir import Cast, Graph, Input, Library, Node, Output, call_of
+from plait.graph.ir import Call, Cast, Graph, Input, Library, Node, Output, Scatter, call_of
 from plait.graph.stores import Store
 from plait.library.fusions import is_product
 
 _COPY = "it stores into an argument whose old values were needed until now"
+_SCATTER = "it changes an argument in place, once no check can fail"
 
 
 def place_stores(
     parts: Partition, stores: Sequence[Store], last: bool, on_gpu: bool
 ) -> tuple[Partition, dict[Node, Region]]:
     """The new steps, and for the results of theirs that are stored, where. With `last`, copies do it all."""
-    steps, outputs, copies = list(parts.steps), list(parts.outputs), []
+    steps, outputs, final = list(parts.steps), list(parts.outputs), []
     placed: dict[Node, Region] = {}
     makers = {node: k for k, step in enumerate(steps) for node in step.outputs}
     readers: dict[Node, list[int]] = defaultdict(list)
@@ -50,14 +51,27 @@ def place_stores(
 
     for store in stores:
         node, outputs[store.output] = outputs[store.output], parts.inputs[store.input]
-        region = Region.of(parts.inputs[store.input], store.offset, node.shape, store.strides)
-        if (direct := directly(node, region)) is None:
-            copies.append(_copy(node, parts.orders[node], region))
-            node = copies[-1].outputs[0]
+        shape = node.shape if store.scatter is None else store.shape
+        region = Region.of(parts.inputs[store.input], store.offset, shape, store.strides)
+        if store.scatter is not None:
+            operands = parts.outputs[store.output - len(store.scatter.axes) : store.output + 1]
+            final.append(_scatter(store.scatter, operands, region))
+            node = final[-1].outputs[0]
+        elif (direct := directly(node, region)) is None:
+            final.append(_copy(node, parts.orders[node], region))
+            node = final[-1].outputs[0]
         else:
             steps[makers[node]] = direct
         placed[node] = region
-    return replace(parts, steps=(*steps, *copies), outputs=tuple(outputs)), placed
+    return replace(parts, steps=(*steps, *final), outputs=tuple(outputs)), placed
+
+
+def _scatter(routine: Scatter, operands: tuple[Node, ...], region: Region) -> Segment:
+    args = tuple(replace(node, op=Input(dense_strides(node.shape)), args=()) for node in operands)
+    kind = region.shape, region.input.dtype
+    call = Node(Call(routine, (kind,)), args, *kind, operands[-1].line)
+    fusion = Graph(args, (*args, call), (Output(call, tuple(range(len(region.shape))), region.strides),))
+    return Segment(fusion, operands, (call,), _SCATTER, (0,) * len(args))
 
 
 def _copy(node: Node, order: tuple[int, ...], region: Region) -> Segment:

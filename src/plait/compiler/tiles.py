@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from plait.base import disk
+from plait.base.sizes import Size
 from plait.compiler.backend import tile_loops
 from plait.compiler.kernels import load
 from plait.cpu import jit
 from plait.cpu.target import Target
+from plait.graph.ir import Node, Scatter
+from plait.library.scatter import scatter_kernel
 from plait.loops.ir import Kernel
 from plait.runtime.targets import Machine
 from plait.sim.code import simulated_code
@@ -39,6 +43,11 @@ class TileCode:
 def tile_code(kernel: TileKernel, target: Machine) -> TileCode:
     """Its buffers are the kernel's arrays, and its sizes the kernel's."""
     return described_code(format_tiles(kernel), lambda: kernel, target)
+
+
+def scatter_code(routine: Scatter, arrays: Sequence[Node], target: Machine) -> tuple[Any, tuple[Size, ...]]:
+    kernel, sizes = scatter_kernel(routine, arrays)
+    return tile_code(kernel, target), sizes
 
 
 def described_code(description: str, trace: Callable[[], TileKernel], target: Machine) -> TileCode:

@@ -159,13 +159,26 @@ class Native:
 
 
 @dataclass(frozen=True, slots=True)
+class Scatter:
+    """Updates its result at indices, in their order. One that is outside changes nothing.
+
+    It takes an int64 vector for each of `axes`, and values whose first axis is as long, and whose others are
+    the result's others. With a `ufunc`, that is applied to the old element and the value.
+    """
+
+    name: str
+    axes: tuple[int, ...]
+    ufunc: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Call:
     """Result `index` of a routine. Nodes that differ only in `index` are one call.
 
     A kernel's results start as zeros, but for those in `updated`, which start as the last arguments.
     """
 
-    routine: Library | Native
+    routine: Library | Native | Scatter
     results: tuple[tuple[Shape, DType], ...]
     index: int = 0
     updated: tuple[int, ...] = ()

@@ -24,16 +24,34 @@ _FILLED = 1 / 8
 
 def stores_of(tracer: Tracer, inputs: Sequence[Node], outputs: list[Output]) -> tuple[Store, ...]:
     """Their values are added to `outputs`. If a check fails, those are the old ones."""
-    stores = []
+    stores: list[Store] = []
     failures = [check.failed for check in tracer.checks] if tracer.changed else []
     failed = reduce(partial(apply, tracer, "logical_or"), failures) if failures else None
     for memory in tracer.changed:
+        if len(memory.scattered) == memory.version:
+            stores += _scatters(tracer, memory, inputs.index(memory.node), failed, outputs)
+            continue
         for old, new, offset, strides in _windows(tracer, memory):
             node = new if failed is None else apply(tracer, "where", failed, old, new)
             place = tracer.assume.resolve(offset), tracer.assume.resolve_all(strides)
             stores.append(Store(len(outputs), inputs.index(memory.node), *place))
             outputs.append(Output(node, named_order("K", (node.shape, strides))))
     return tuple(stores)
+
+
+def _scatters(
+    tracer: Tracer, memory: Memory, argument: int, failed: Node | None, outputs: list[Output]
+) -> Iterator[Store]:
+    """An argument that was changed only at indices is not copied: those writes are made last, in place."""
+    resolve = tracer.assume.resolve_all
+    for step, routine, (first, *others), values in memory.scattered:
+        if failed is not None:
+            first = apply(tracer, "where", failed, tracer.node(-1, first.dtype), first)
+        outputs += [Output(node, tuple(range(len(node.shape)))) for node in (first, *others, values)]
+        offset, view = tracer.assume.resolve(step.offset if step else 0), step or memory
+        yield Store(
+            len(outputs) - 1, argument, offset, resolve(view.strides), routine, resolve(view.node.shape)
+        )
 
 
 def _windows(tracer: Tracer, memory: Memory) -> Iterator[tuple[Node, Node, Size, Shape]]:

@@ -16,10 +16,10 @@ from plait.trace.array import Traced
 from plait.trace.dispatch import RULES
 from plait.trace.elementwise import fill, where
 from plait.trace.gathers import require_whole_graph
-from plait.trace.indexing import deliver
 from plait.trace.joins import concatenate
 from plait.trace.number import pinned
 from plait.trace.views import ravel
+from plait.trace.writes import deliver
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer

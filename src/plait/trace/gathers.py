@@ -36,7 +36,7 @@ def forbid(tracer: Tracer, failed: Node, problem: str, kind: type[Exception]) ->
     if all(tracer.assume.at_most(1, extent) for extent in failed.shape):
         if failed.shape:
             failed = tracer.emit(ir.Reduce("any", tuple(range(len(failed.shape)))), (failed,), (), BOOL)
-        tracer.checks.append(Check(failed, problem, tracer.line))
+        tracer.checks.append(Check(failed, problem, tracer.line, kind))
 
 
 def outside(tracer: Tracer, index: Node, extent: Size) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,22 +15,19 @@ from plait.graph.ir import Node
 from plait.graph.ranges import integer_range
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import no_out, rule
+from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import apply, broadcast_shapes, example, fill, spell
 from plait.trace.gathers import followed_by, forbid, gathered, outside, position, size_node
-from plait.trace.keys import Selection, select
+from plait.trace.keys import Selection, from_sequence, select
 from plait.trace.number import pinned
-from plait.trace.views import getitem, ravel
+from plait.trace.rows import Row
+from plait.trace.views import ravel, window
+from plait.trace.writes import deliver
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
 
 _MODES: dict[object, str] = {0: "clip", 1: "wrap", 2: "raise", None: "raise"}
-
-
-def deliver(tracer: Tracer, out: Any, result: Traced) -> Traced:
-    no_out(out)
-    return result
 
 
 def selected(tracer: Tracer, selection: Selection) -> Node:
@@ -38,7 +36,7 @@ def selected(tracer: Tracer, selection: Selection) -> Node:
         return view.node
     if (runs := selection.runs()) is not None:
         axis, slices = runs
-        pieces = tuple(getitem(tracer, view, (*[slice(None)] * axis, run)).node for run in slices)
+        pieces = tuple(window(tracer, view, (*[slice(None)] * axis, run)).node for run in slices)
         extents = (*view.extents[:axis], *selection.picked, *view.extents[axis + 1 :])
         node = tracer.emit(ir.Concat(axis), pieces, extents, view.dtype)
         order = (*selection.others[:place], axis, *selection.others[place:])
@@ -53,7 +51,15 @@ def selected(tracer: Tracer, selection: Selection) -> Node:
 def gather(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Traced:
     selection = select(tracer, array, key)
     scalar = not selection.shape and all(part is not ... for part in key)
-    return Traced(tracer, selected(tracer, selection), selection.strides, scalar)
+    arrays = [part for part in key if isinstance(part, np.ndarray | list | tuple | range | bool | np.bool_)]
+    if scalar or arrays:
+        return Traced(tracer, selected(tracer, selection), selection.strides, scalar)
+    view = selection.view
+    strides = tuple(view.layout[1][axis] for axis in selection.others)
+    row = Row(selection, strides, partial(selected, tracer), RULES["put selected"])
+    result = Traced(tracer, row.node, strides)
+    result.memory, result.writeable, result.permit = row, view.writeable, view.permit
+    return result
 
 
 def mode_name(mode: Any) -> str:
@@ -66,7 +72,7 @@ def mode_name(mode: Any) -> str:
 def integers(tracer: Tracer, indices: Any, function: Any) -> Any:
     """Indices as int64, traced or not. `function` is tried on an array, since NumPy casts only some."""
     if type(indices) is not Traced and not isinstance(indices, np.ndarray):
-        return np.asarray(pinned(indices), I64)
+        indices = from_sequence(tracer, indices, I64)
     function(np.zeros(1, indices.dtype))
     if type(indices) is Traced:
         return Traced(tracer, tracer.cast(indices.node, I64), indices.element_strides)

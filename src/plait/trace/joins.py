@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.dispatch import no_out, refuse, rule
 from plait.trace.elementwise import example, same_shape
+from plait.trace.indexing import take
 from plait.trace.number import as_size, pinned
 from plait.trace.views import expand_dims, ravel
 
@@ -63,14 +65,18 @@ def stack(tracer: Tracer, arrays: Any, axis: Any = 0, out: Any = None, **options
 
 @rule(np.repeat, "ndarray.repeat")
 def repeat(tracer: Tracer, a: Any, repeats: Any, axis: Any = None) -> Traced:
-    if np.ndim(repeats) or isinstance(repeats, Traced):
-        raise refuse("np.repeat with an array of counts has no fused form", "Give one count, as an int.")
-    array, count = tracer.lift(a), as_size(repeats)
-    if not tracer.assume.at_most(0, count):
-        raise ValueError("negative dimensions are not allowed")
+    if isinstance(repeats, Traced):
+        problem = "the shape of np.repeat depends on its counts, which are not known while tracing"
+        raise refuse(problem, "Give constant counts.")
+    array = tracer.lift(a)
     if axis is None or not array.ndim:
         array, axis = ravel(tracer, array), axis or 0
     at = normalize_axis_index(pinned(axis), array.ndim)
+    if np.size(repeats) != 1:
+        picks = np.repeat(np.arange(operator.index(array.shape[at])), pinned(repeats))
+        return take(tracer, array, picks, at)
+    if not tracer.assume.at_most(0, count := as_size(np.ravel(repeats)[0] if np.ndim(repeats) else repeats)):
+        raise ValueError("negative dimensions are not allowed")
     before, extent, after = array.extents[:at], array.extents[at], array.extents[at + 1 :]
     node, shape = array.node, (*before, extent * count, *after)
     for op, middle in ((ir.Reshape(), 1), (ir.Broadcast(), count)):

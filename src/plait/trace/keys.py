@@ -13,10 +13,11 @@ from plait.graph.ir import Node
 from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.assumptions import typical
-from plait.trace.dispatch import refuse
+from plait.trace.dispatch import RULES, nested, refuse
 from plait.trace.elementwise import broadcast_shapes, spell
 from plait.trace.gathers import position
-from plait.trace.views import getitem
+from plait.trace.number import pinned
+from plait.trace.views import window
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -48,11 +49,22 @@ class Selection:
 
     @property
     def strides(self) -> Shape:
-        """NumPy lays the picked axes out as the indices have them, and within those the others."""
+        """NumPy puts the picked axes outermost. Only if they are all, they lie as in the indices."""
         extents, strides = (tuple(sizes[axis] for axis in self.others) for sizes in self.view.layout)
         inner = dense_strides(extents, sorted(range(len(extents)), key=lambda k: -abs(typical(strides[k]))))
-        outer = layout.elementwise_strides(self.picked, tuple(map(_layout, self.indices.values())))
+        outer = dense_strides(self.picked, self.order())
         return self._placed(tuple(stride * product(extents) for stride in outer), inner)
+
+    def order(self, value: Any = None) -> layout.Order:
+        """That in which NumPy takes the picked axes, to read them or to assign `value`."""
+        rank, ndim = len(self.picked), len(self.shape)
+        if any(self.view.extents[axis] != 1 for axis in self.others):
+            return tuple(range(rank))
+        layouts = [index_layout(index) for index in self.indices.values()]
+        if isinstance(value, np.ndarray):
+            strides = layout.stretched(index_layout(value), ndim)[-ndim:]
+            layouts.append((self.picked, strides[self.place : self.place + rank]))
+        return layout.iteration_order(rank, tuple(layouts))
 
     def _placed(self, picked: Shape, others: Shape | list[Size]) -> Shape:
         return (*others[: self.place], *picked, *others[self.place :])
@@ -103,17 +115,24 @@ class Selection:
         return None if index.size else (axis, found)
 
 
-def _layout(index: Index) -> layout.Layout:
+def index_layout(index: Index) -> layout.Layout:
     if isinstance(index, Traced):
         return index.layout
     return index.shape, tuple(stride // index.itemsize for stride in index.strides)
 
 
+def from_sequence(tracer: Tracer, items: Any, dtype: Any = None) -> Any:
+    """An array of numbers in nested lists: a traced one only if some of them are."""
+    if any(type(item) is Traced for item in nested(items)):
+        return RULES[np.array](tracer, items, dtype)
+    return np.asarray(pinned(items), dtype)
+
+
 def _part(tracer: Tracer, part: Any) -> Any:
     """A slice, None, an ellipsis, an integer, or an array of integers or of constant bools."""
     if isinstance(part, list | tuple | range):
-        part = np.asarray(part)
-        part = part if part.size else part.astype(I64)
+        part = from_sequence(tracer, part)
+        part = part if 0 not in index_layout(part)[0] else np.asarray(part, I64)
     elif type(part) in (bool, np.bool_):
         part = np.asarray(part)
     if type(part) is not Traced and not isinstance(part, np.ndarray):
@@ -161,14 +180,14 @@ def select(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Selection:
             basic.append(part)
             made += spare if part is ... else part is None or isinstance(part, slice)
         taken += spare if part is ... else _covered(part)
-    view = getitem(tracer, array, (*basic, *[...] * all(part is not ... for part in basic)))
-    shapes = [_layout(index)[0] for index in indices.values()]
+    view = window(tracer, array, tuple(basic))
+    shapes = [index_layout(index)[0] for index in indices.values()]
     try:
         picked = broadcast_shapes(tracer, shapes)
     except ValueError:
         problem = "shape mismatch: indexing arrays could not be broadcast together with shapes"
         raise IndexError(f"{problem} {' '.join(map(spell, shapes))}") from None
-    together = advanced[-1][0] - advanced[0][0] < len(advanced)
+    together = bool(advanced) and advanced[-1][0] - advanced[0][0] < len(advanced)
     return Selection(view, indices, picked, advanced[0][1] if together else 0)
 
 

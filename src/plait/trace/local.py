@@ -66,6 +66,8 @@ class Local:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not any(type(leaf) is Local for leaf in nested((args, kwargs))):  # it is in another container
             return function.__wrapped__(*args, **kwargs)
+        if function in RULES and any(type(x) is Traced for x in nested(map_nested(present, (args, kwargs)))):
+            return record(self._tracer, RULES[function], *args, **kwargs)  # np.take would not ask its indices
         return forward(self._tracer, function, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> object:

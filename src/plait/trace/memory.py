@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.base.sizes import Shape, Size, evaluate
 from plait.graph import ir
@@ -35,6 +35,15 @@ class Step:
     offset: Size
 
 
+class Scattered(NamedTuple):
+    """A write that changed a view only at these indices."""
+
+    step: Step | None
+    routine: ir.Scatter
+    indices: tuple[Node, ...]
+    values: Node
+
+
 @dataclass(eq=False, slots=True)
 class Memory:
     """`node` is its first value, and `source` the argument that it is, if it is one."""
@@ -46,9 +55,8 @@ class Memory:
     version: int = 0  # how often it was written
     contents: Contents | None = None
     written: dict[tuple[Size, Shape, Shape], Step | None] = field(default_factory=dict)  # an argument's views
-    latest: tuple[object, Node] | None = (
-        None  # the last view that was written, if it is no box, and its value
-    )
+    latest: tuple[object, Node] | None = None  # the last view written, if it is no box, and its value
+    scattered: list[Scattered] = field(default_factory=list)
     read_after: int = 0  # how many arguments had been changed at the last read
 
     def read(self, step: Step | None) -> Node:

@@ -8,5 +8,7 @@ from plait.trace import (  # noqa: F401
     joins,
     products,
     reductions,
+    scatters,
+    searching,
     views,
 )
