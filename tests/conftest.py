@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::plait.base.errors.FallbackWarning")
     config.addinivalue_line("markers", "host: is about the host's targets, and is left out under --target")
     config.addinivalue_line("markers", "large: is too large to emulate")
+    os.environ.pop("OMP_NUM_THREADS", None)  # before Plait is imported, which reads it
     if target := config.getoption("target"):
         os.environ["PLAIT_TARGET"] = os.environ["PLAIT_TEST_TARGET"] = target
 
@@ -68,7 +69,7 @@ def _own_environment(tmp_path_factory):
     """Tests, and the processes they start, neither use nor fill the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PLAIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        for name in ("PLAIT_NUM_THREADS", "OMP_NUM_THREADS", "PLAIT_CACHE_SIZE"):
+        for name in ("PLAIT_NUM_THREADS", "PLAIT_CACHE_SIZE"):
             patch.delenv(name, raising=False)
         # Whose threads a test runs on must not depend on whether another test has imported PyTorch.
         patch.setenv("PLAIT_OPENMP", "0")

@@ -157,10 +157,21 @@ def test_threadpoolctl_lists_and_limits_the_pool(monkeypatch):
 def test_openmps_variable_limits_the_pool(text, expected, monkeypatch):
     monkeypatch.setattr(threads, "_chosen", None)
     monkeypatch.setattr(cores, "available", lambda: 6)
-    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    monkeypatch.setattr(threads, "_OMP_NUM_THREADS", text)
     assert threads.num_threads() == expected
     monkeypatch.setenv("PLAIT_NUM_THREADS", "7")
     assert threads.num_threads() == 7
+
+
+def test_openmps_variable_is_read_at_the_import():
+    script = """
+    import os
+    from plait.runtime import cores, threads
+
+    cores.available, os.environ["OMP_NUM_THREADS"] = lambda: 6, "1"
+    print(threads.explained())
+    """
+    assert python(script, OMP_NUM_THREADS="3") == "(3, 'OMP_NUM_THREADS')\n"
 
 
 def test_many_threads_launch_while_the_size_changes():

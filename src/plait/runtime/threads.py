@@ -18,6 +18,8 @@ from plait.runtime import cores, memory, native, openmp
 MOST_THREADS = 256
 _RECOUNT_SECONDS = 0.5  # A pool of processes may start them only as its tasks come in.
 _STACK_BYTES = 8 << 20  # Kernels keep small buffers there, and some systems give a thread only 128 KiB.
+# Read once, as OpenMP reads it. Dask sets it for its workers in the client's own environment.
+_OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS", "")
 
 # Costs count vector instructions, of which a core runs about five in a nanosecond.
 CONSTANTS = {
@@ -116,7 +118,7 @@ def _cap(beside_torch: bool) -> tuple[int, str]:
         if not beside_torch:  # which has seen these for itself, and may since have been told otherwise
             limits.append((count, "the cores that this process may use"))
             # The list has a number for each level of nesting. As OpenMP does, we pass over a bad one.
-            outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+            outermost = _OMP_NUM_THREADS.partition(",")[0].strip()
             if outermost.isdecimal() and int(outermost):
                 limits.append((int(outermost), "OMP_NUM_THREADS"))
         if cores.is_worker():
