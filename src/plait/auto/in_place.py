@@ -113,7 +113,7 @@ def _readers(fusion: Graph, old: Node, through: Node | None = None) -> set[Node]
     Any schedule stores these, and computes what lies between before them.
     """
     stored = {output.node for output in fusion.outputs} - {through}
-    carriers, readers = {old}, set()
+    carriers, readers = {old}, set[Node]()
     for node in fusion.nodes:
         if not carriers.isdisjoint(node.args):
             if not (
