@@ -49,6 +49,11 @@ T = TypeVar("T")
 _MANY = 64  # a longer run of constants gets one guard, and none of its floats becomes an input
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
 _NUMPY = os.path.dirname(np.__file__) + os.sep
+_CONVERT = "Convert it outside the fused function, as with np.asarray."
+_BY_PIECES = {
+    "dask": "Apply the fused function to its chunks, with map_blocks or map_overlap.",
+    "xarray": "Apply the fused function with xarray.apply_ufunc.",
+}
 
 # Immutable objects that are made anew from stand-ins for these attributes.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -464,7 +469,8 @@ def _complaint(value: Any) -> tuple[str, str]:
         problem = f"{name} has a metaclass, a native base or a `__getattribute__` that cannot be followed"
         return problem, "Use it outside the fused function, and pass the result in."
     if hasattr(type(value), "__array__") and not named:
-        return f"{name} is not a NumPy array", "Convert it outside the fused function, as with np.asarray."
+        remedy = _BY_PIECES.get(str(homes[0]).partition(".")[0], _CONVERT)
+        return f"{name} is not a NumPy array", remedy
     problem = f"{name} may change something, or give another result at the next call"
     return problem, "Use it outside the fused function, and pass the result in."
 
