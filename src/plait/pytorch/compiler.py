@@ -37,7 +37,8 @@ DECOMPOSED = """
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+    found = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+    return {op: function for op, function in found.items() if not op._schema.is_mutable}
 
 
 def backend(

@@ -102,7 +102,10 @@ for _name, _ufunc in {
 
 row("isnan")(lambda op, x: x != x)
 row("isinf")(lambda op, x: np.isinf(op.widened(x)))
+row("isposinf")(lambda op, x: op.widened(x) == np.inf)
+row("isneginf")(lambda op, x: op.widened(x) == -np.inf)
 row("erf")(lambda op, x: op.apply("erf", op.promoted(x)))
+row("erfc")(lambda op, x: op.apply("erfc", op.promoted(x)))
 
 
 def scaled(op: Op, x: Any, factor: Any) -> Any:
@@ -186,6 +189,6 @@ row("masked_fill.Scalar masked_fill.Tensor")(lambda op, x, mask, value: where(op
 @row("gelu")
 def gelu(op: Op, x: Any, approximate: str = "none") -> Any:
     x = op.promoted(x)
-    if known(approximate) == "tanh":
-        return 0.5 * x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))))
+    if known(approximate) == "tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        return x / (1 + np.exp(-2 * _GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))))
     return 0.5 * x * (1 + op.apply("erf", x * _ROOT_HALF))

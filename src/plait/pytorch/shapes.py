@@ -127,10 +127,14 @@ def _spliced(op: Op, x: Any, axis: int, start: Size, part: Any) -> Any:
 def slice_scatter(
     op: Op, x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
-    if known(step) != 1:
-        raise Unsupported("it has a step")
     axis = axis_of(x, dim)
-    return _spliced(op, x, axis, _start(op, start, x.extents[axis]), part)
+    start, count = _start(op, start, x.extents[axis]), part.extents[axis]
+    if known(step) != 1 and count not in (0, 1):
+        length = (count - 1) * step + 1
+        hit = op.along(op.positions(length) % step == 0, axis, x.ndim)
+        spread = op.sliced(np.repeat(op.cast(part, x.dtype), step, axis), axis, 0, length)
+        part = np.where(hit, spread, op.sliced(x, axis, start, length))
+    return _spliced(op, x, axis, start, part)
 
 
 @row("select_scatter")
