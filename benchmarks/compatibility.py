@@ -7,7 +7,8 @@ published.py says which functions these are, which are left out, and what they a
 plausible values, and then, without a new trace, on values among which are 0, -1, NaN and infinity. It is
 wrong if anything differs from NumPy: the result's structure, types, shapes or dtypes, the arguments
 afterwards, the place of a NaN or an infinity, or a value by more than TOLERANCE of its own size plus that
-of a typical element. A function that falls back is compared and timed like any other.
+of a typical element. The largest such error is reported too. A function that falls back is compared and
+timed like any other.
 
 A time is the best of several calls, taken in turns with NumPy's. As in race.py, glibc is told to keep freed
 memory, which spares NumPy the page faults of its temporaries; --default-malloc leaves it as users have it.
@@ -33,20 +34,22 @@ from race import KEEP_MEMORY
 
 import plait
 
-TOLERANCE = 1e-9
+TOLERANCE = 1e-9  # an arccos near 1, or a difference of near neighbours, magnifies a function's last bit
+CLOSE = 1e-13
+SECONDS = 0.1  # once a turn has taken this long, it makes no further call
 
 
-def difference(got, want, place="result"):
-    """What tells the two apart, or None."""
+def difference(got, want, errors, place="result"):
+    """What tells the two apart, or None. `errors` gets the largest relative error of each array."""
     if type(got) is not type(want):
         return f"{place} is a {type(got).__name__}, not a {type(want).__name__}"
     if isinstance(want, dict):
-        return difference(list(got.items()), list(want.items()), place)
+        return difference(list(got.items()), list(want.items()), errors, place)
     if isinstance(want, tuple | list):
         if len(got) != len(want):
             return f"{place} has {len(got)} items, not {len(want)}"
         pairs = enumerate(zip(got, want, strict=True))
-        return next(filter(None, (difference(a, b, f"{place}[{i}]") for i, (a, b) in pairs)), None)
+        return next(filter(None, (difference(a, b, errors, f"{place}[{i}]") for i, (a, b) in pairs)), None)
     if not isinstance(want, np.ndarray | np.generic):
         return None if got == want else f"{place} is {got!r}, not {want!r}"
     if (got.shape, got.dtype) != (want.shape, want.dtype):
@@ -54,16 +57,20 @@ def difference(got, want, place="result"):
     close = got == want
     if want.dtype.kind == "f":
         sizes = np.abs(want[np.isfinite(want) & (want != 0)])
-        close = np.isclose(got, want, TOLERANCE, TOLERANCE * np.median(sizes) if sizes.size else 0, True)
+        error = np.abs(got - want) / (np.abs(want) + (np.median(sizes) if sizes.size else 0))
+        error = np.where(close | (np.isnan(got) & np.isnan(want)), 0, np.nan_to_num(error, nan=np.inf))
+        errors.append(float(error.max(initial=0)))
+        close = error <= TOLERANCE
     if not np.all(close):
         at = np.argmin(close)
         return f"{place} differs in {np.sum(~close)} elements: {got.flat[at]} for {want.flat[at]}"
     return None
 
 
-def compare(fused, function, given):
+def compare(fused, function, given, errors):
     ours, theirs = copy.deepcopy(given), copy.deepcopy(given)
-    return difference(fused(**ours), function(**theirs)) or difference(ours, theirs, "arguments")
+    got, want = fused(**ours), function(**theirs)
+    return difference(got, want, errors) or difference(ours, theirs, errors, "arguments")
 
 
 def best_times(functions, given, rounds):
@@ -74,12 +81,15 @@ def best_times(functions, given, rounds):
     changed = [key for key in arrays if not np.array_equal(working[key], given[key])]
     for _ in range(rounds):
         for k, function in enumerate(functions):
+            end = time.perf_counter() + SECONDS
             for _ in range(3):
                 for key in changed:
                     working[key][...] = given[key]
                 start = time.perf_counter()
                 function(**working)
                 best[k] = min(best[k], time.perf_counter() - start)
+                if time.perf_counter() > end:
+                    break
     return best
 
 
@@ -94,7 +104,9 @@ def examine(name, function, elements, rounds):
         row |= {"status": "fallback", "detail": f"{error.problem} ({error.line})"}
     row["compile"] = time.perf_counter() - start
     checked = fused if row["status"] == "fallback" else plait.fuse(function, strict=True)
-    row["wrong"] = compare(checked, function, given) or compare(checked, function, edges)
+    errors = [0.0]
+    row["wrong"] = compare(checked, function, given, errors) or compare(checked, function, edges, errors)
+    row["error"] = max(errors)
     if rounds:
         fused(**copy.deepcopy(given))
         row["numpy"], row["plait"] = best_times((function, fused), given, rounds)
@@ -128,6 +140,9 @@ def summarise(rows):
         speeds = f"{statistics.geometric_mean(ratios):6.2f}x {min(ratios):6.2f}x" if ratios else ""
         wrong = sum(bool(row["wrong"]) for row in own)
         print(f"{package:12} {len(own):8} {' '.join(shares)} {wrong:6} {speeds}")
+    if errors := {row["name"]: row["error"] for row in rows if "error" in row}:
+        worst, close = max(errors, key=errors.get), sum(error <= CLOSE for error in errors.values())
+        print(f"\n{close} are within {CLOSE:g}. The largest error is {errors[worst]:.1g}, in {worst}.")
 
 
 def main():

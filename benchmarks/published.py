@@ -17,10 +17,11 @@ from dataclasses import dataclass
 import numpy as np
 
 # Of pvlib, all but file readers (iotools), classes (location, modelchain), fits (ivtools), and what works
-# on timestamps (spa, scaling, soiling).
+# on pandas time series (scaling, soiling).
 _PVLIB = """
-    albedo atmosphere bifacial bifacial.infinite_sheds clearsky iam inverter irradiance pvarray pvsystem
-    shading singlediode snow solarposition spectrum temperature tools tracking transformer
+    albedo atmosphere bifacial bifacial.ants2d bifacial.infinite_sheds bifacial.utils clearsky iam inverter
+    irradiance pvarray pvsystem shading singlediode snow solarposition spa spectrum temperature tools tracking
+    transformer
 """
 MODULES = (
     *[f"pvlib.{name}" for name in _PVLIB.split()],
@@ -50,17 +51,19 @@ LEFT_OUT = {
         pvlib.pvsystem.retrieve_sam
         pvlib.spectrum.get_reference_spectra
     """,
-    "is a fit, or iterates until it converges": """
+    "fits parameters to data": """
         pvlib.iam: convert fit
         pvlib.inverter.fit_sandia
-        pvlib.irradiance: ghi_from_poa_driesse_2023 ghi_from_poa_driesse_2024
         pvlib.pvarray.fit_pvefficiency_adr
+    """,
+    "is a Python loop over single samples": """
+        pvlib.irradiance: ghi_from_poa_driesse_2023 ghi_from_poa_driesse_2024
         pvlib.pvsystem.max_power_point
-        pvlib.singlediode: bishop88_i_from_v bishop88_v_from_i bishop88_mpp
+        pvlib.spa: solar_position_loop solar_position_numba
         seawater.cndr
-        thermofeel: calculate_wbgt_liljegren calculate_pmv
     """,
     "takes no array of samples, or does nothing": """
+        pvlib.spa: jcompile nocompile julian_day_dt
         pvlib.pvsystem: pvwatts_losses dc_ohms_from_percent
         pvlib.tracking.calc_cross_axis_tilt
         skimage.color.xyz_tristimulus_values
@@ -71,19 +74,24 @@ LEFT_OUT = {
 
 @dataclass(frozen=True)
 class Samples:
-    """An array of numbers between `low` and `high`. `row` is the shape of one sample."""
+    """An array of numbers between `low` and `high`. `row` is the shape of one sample.
+
+    `first` are axes before that of the samples. Whole numbers are multiplied by `unit`.
+    """
 
     low: float | tuple[float, ...]
     high: float | tuple[float, ...]
     row: tuple[int, ...] = ()
     whole: bool = False
     nans: bool = True
+    first: tuple[int, ...] = ()
+    unit: int = 1
 
     def make(self, rng, elements, edges):
-        shape = (max(elements // math.prod(self.row), 1), *self.row)
+        shape = (*self.first, max(elements // math.prod(self.row), 1), *self.row)
         values = rng.uniform(self.low, self.high, shape)
         if self.whole:
-            return values.astype(np.int64)
+            return values.astype(np.int64) * self.unit
         if edges:  # a third of the elements
             for value in (self.low, self.high, 0.0, -1.0, np.inf, *[np.nan] * self.nans):
                 values = np.where(rng.random(shape) < 1 / 15, value, values)
@@ -92,24 +100,28 @@ class Samples:
 
 _RANGES = {
     (0, 100): "zenith solar_zenith apparent_zenith aoi daily_solar_zenith",
-    (-10, 90): "solar_elevation apparent_elevation",
-    (0, 360): "solar_azimuth surface_azimuth slope_azimuth angle",
+    (-10, 90): "solar_elevation apparent_elevation topocentric_elevation_angle "
+    "topocentric_elevation_angle_wo_atmosphere topocentric_elevation_angle_without_atmosphere",
+    (0, 360): "solar_azimuth surface_azimuth slope_azimuth angle mean_sidereal_time apparent_sidereal_time "
+    "geocentric_longitude heliocentric_longitude apparent_sun_longitude sun_mean_longitude x0 x1 x2 x3 x4 "
+    "sun_right_ascension geocentric_sun_right_ascension local_hour_angle topocentric_local_hour_angle "
+    "topocentric_astronomers_azimuth",
     (0, 90): "surface_tilt masking_angle slope_tilt",
-    (-60, 60): "tracker_theta shaded_row_rotation lat",
-    (0, 1000): "ghi dni ghi_clear poa_global poa_direct effective_irradiance altitude",
+    (-60, 60): "tracker_theta shaded_row_rotation rotation tracker_rotation lat observer_latitude",
+    (0, 1000): "ghi dni ghi_clear poa_global poa_direct effective_irradiance altitude observer_elevation",
     (0, 300): "dhi poa_diffuse poa_sky_diffuse poa_ground_diffuse",
     (1320, 1420): "dni_extra extra_radiation",
     (60e3, 105e3): "pressure surface_pressure",
     (1, 12): "airmass airmass_relative airmass_absolute relative_airmass",
-    (-10, 40): "temp_air temp_dew tc",
+    (-10, 40): "temp_air temp_dew tc local_temp",
     (0, 70): "temp_cell temp_mod module_temperature",
     (5, 100): "relative_humidity rh tf",
     (0.01, 0.6): "aod380 aod500 aod_bb aod0 aod1 aod2 aerosol_turbidity_500nm rmad",
     (0.2, 6): "precipitable_water linke_turbidity wvp",
     (0, 15): "wind_speed wind_speed_reference va snow_total snow_events",
     (0, 1): "transmittance clearness_index clearsky_index global_diffuse_fraction shaded_fraction sr qe "
-    "snow_coverage slant_height cossza",
-    (-1, 1): "number latitude hourangle ga",
+    "snow_coverage slant_height cossza xterm yterm atmospheric_refraction_correction",
+    (-1, 1): "number latitude hourangle ga u",
     (-0.4, 0.4): "declination",
     (1, 366): "dayofyear datetime_or_doy",
     (300, 1200): "wavelength",
@@ -123,11 +135,22 @@ _RANGES = {
     (1, 5000): "p depth length",
     (0.6, 1.3): "r rt rtx",
     (-15, 15): "delt ehi_sig ehi_accl",
-    (-180, 180): "lon",
-    (255, 320): "tk t2_k td_k mrt bgt_k wbgt_k",
+    (-180, 180): "lon observer_longitude",
+    (255, 320): "tk t2_k td_k mrt mrt_k bgt_k wbgt_k",
     (-20, 45): "t2m",
     (0, 800): "ssrd ssr dsrp strd fdir strr q",
     (-3, 3): "pmv",
+    (0, 2): "var",
+    (0.98, 1.02): "earth_radius_vector",
+    (0, 0.03): "jme julian_ephemeris_millennium",
+    (0, 0.3): "julian_century julian_ephemeris_century",
+    (2451545, 2462500): "julian_day julian_ephemeris_day",
+    (1e9, 1.9e9): "unixtime",
+    (-0.005, 0.005): "longitude_nutation aberration_correction geocentric_latitude heliocentric_latitude "
+    "obliquity_nutation parallax_sun_right_ascension equatorial_horizontal_parallax",
+    (23.43, 23.45): "true_ecliptic_obliquity",
+    (84370, 84390): "mean_ecliptic_obliquity",
+    (-23.5, 23.5): "geocentric_sun_declination topocentric_sun_declination",
 }
 _COLOUR = Samples(0, 1, (1000, 3))
 _LAB = Samples((0, -80, -80), (100, 80, 80), (1000, 3))
@@ -169,9 +192,12 @@ BY_NAME = {
     **{"num_strings": 4, "lower_edge_height": 0.5, "a": -3.47, "b": -0.0594, "deltaT": 3.0, "noct": 45.0},
     **{"module_efficiency": 0.2, "u_const": 11.0, "du_wind": 5.5, "absorptance": 0.88, "height": 1.5},
     **{"no_load_loss": 0.002, "load_loss": 0.007, "transformer_rating": 400.0, "ground_albedo": 0.2},
-    **{"ozone": 0.3, "h": 2.0, "albedo": 0.25},
+    **{"ozone": 0.3, "h": 2.0, "albedo": 0.25, "x": 0.5, "delta_t": 67.0, "numthreads": 1, "elev": 100.0},
+    **{"temp": 12.0, "atmos_refract": 0.5667, "local_pressure": 1013.25},
+    **{"year": Samples(1900, 2100, whole=True), "month": Samples(1, 13, whole=True)},
 }
 
+_SITE = {"lat": 40.0, "lon": -105.0}
 _STRINGS = (Samples(20, 45),) * 2, (Samples(0, 150),) * 2
 GIVEN = {  # where a name means something else, or one of several optional arguments is needed
     "inland_water_dvoracek": {"surface_condition": "clear_water_no_waves"},
@@ -193,11 +219,23 @@ GIVEN = {  # where a name means something else, or one of several optional argum
     "rgb2hsv": {"rgb": Samples(0, 1, (1000, 3), nans=False)},  # for NaN it returns memory that it never set
     "calculate_utci": {"td_k": BY_NAME["td_k"]},
     "calculate_utci_polynomial": {"mrt": Samples(-20, 60)},
+    **dict.fromkeys(["solar_position", "solar_position_numpy"], _SITE | {"pressure": 1013.25}),
+    "transit_sunrise_sunset": _SITE | {"dates": Samples(11000, 22000, whole=True, unit=86400)},
+    "sum_mult_cos_add_mult": {"arr": np.linspace(1, 900, 30).reshape(10, 3), "x": BY_NAME["jme"]},
+    "longitude_obliquity_nutation": {"out": Samples(0, 1, first=(2,))},
+    "ants2d.get_irradiance": {name: BY_NAME[name] for name in ("dni_extra", "airmass")},
+    "calculate_pmv": {"rh": BY_NAME["rh"]},
+    "calculate_wbgt_liljegren": {"pressure": Samples(600, 1050), "fdir": Samples(0, 0.9)},
     "gvel": {"ga": Samples(0, 5, (1000,)), "lat": np.linspace(10, 50, 1000), "lon": np.linspace(0, 30, 1000)},
 }
 
-# These spread each sample over many angles or wavelengths. They get fewer, to make arrays of the same size.
-SPREAD = {"marion_diffuse": 32400, "marion_integrate": 32400, "spectrl2": 122}
+# These spread each sample over many angles, wavelengths or rows of panels. They get fewer samples, to make
+# arrays of the same size.
+SPREAD = {
+    **{"marion_diffuse": 32400, "marion_integrate": 32400, "spectrl2": 122, "ants2d.get_irradiance": 110},
+    **{"vf_ground_sky_2d": 22, "vf_ground_sky_2d_integ": 21, "vf_row_ground_2d_integ": 40},
+    **{"infinite_sheds.get_irradiance": 40, "get_irradiance_poa": 40},
+}
 
 
 def reasons():
@@ -222,16 +260,19 @@ def public_functions(modules=MODULES):
 
 def arguments(name, function, elements, edges=False):
     """Keyword arguments with about that many elements in each array. `edges` mixes in 0, NaN and the like."""
-    short = name.rpartition(".")[2]
+
+    def own(table, otherwise):
+        return next((value for key, value in table.items() if name.endswith(f".{key}")), otherwise)
+
     rng = np.random.default_rng([zlib.crc32(name.encode()), edges])
-    elements //= SPREAD.get(short, 1)
+    elements //= own(SPREAD, 1)
 
     def made(value):
         if isinstance(value, tuple):
             return tuple(map(made, value))
         return value.make(rng, elements, edges) if isinstance(value, Samples) else value
 
-    given = GIVEN.get(short, {})
+    given = own(GIVEN, {})
     parameters = inspect.signature(function).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     return {key: made(given[key] if key in given else BY_NAME[key]) for key in (*required, *given)}
