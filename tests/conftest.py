@@ -9,7 +9,7 @@ PORTABLE = {
     "fallback", "fusion", "kernel_calls", "kernel_mistakes", "lang_control", "lang_tiles", "ops", "pipelines",
     "mutation", "pitfalls", "products", "program", "random_graphs", "random_kernels", "random_pipelines",
     "random_schedules", "rewrites", "schedule_auto", "schedule_cases", "schedule_rules", "welford",
-    "masks", "indexing", "cumulative",
+    "masks", "functions", "indexing", "cumulative",
 }  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from plait.base.dtypes import HALVES
 from plait.base.sizes import evaluate
 from plait.graph import ir
 
-_FUNCTIONS = {"where": np.where, "erf": scipy.special.erf, "clip": clip}
+_FUNCTIONS = {"where": np.where, "clip": clip}
 
 
 def _value(node, args, sizes):
@@ -23,7 +23,7 @@ def _value(node, args, sizes):
             exponent = np.maximum(exponent, 0) if exponent.dtype.kind == "i" else exponent
             return np.power(base, exponent).reshape(shape)
         case ir.Map(name):
-            return (_FUNCTIONS.get(name) or getattr(np, name))(*args)
+            return (_FUNCTIONS.get(name) or getattr(np, name, None) or getattr(scipy.special, name))(*args)
         case ir.Cast():
             return args[0].astype(node.dtype)
         case ir.Reduce("argmin" | "argmax" as name, axes):
@@ -32,7 +32,10 @@ def _value(node, args, sizes):
             return getattr(np, name)(moved.reshape(*moved.shape[: -len(axes)], count), -1).reshape(shape)
         case ir.Reduce(name, axes):
             options = {"dtype": node.dtype} if name in ("sum", "prod") else {}
-            return getattr(np, name)(args[0], axes, keepdims=len(shape) == args[0].ndim, **options)
+            function = getattr(np, name)
+            return getattr(function, "reduce", function)(
+                args[0], axes, keepdims=len(shape) == args[0].ndim, **options
+            )
         case ir.Contract():
             a, b = (x.astype("f4") if node.dtype in HALVES else x for x in args)
             return np.broadcast_to((a * b).sum(-1, a.dtype).astype(node.dtype), shape)

@@ -28,6 +28,11 @@ def sample(shape, dtype="f4", seed=0):
     )
 
 
+def whole(shape, dtype):
+    """Small whole numbers, whose sums are exact in any order."""
+    return sample(shape, "i1").astype(dtype)
+
+
 def layouts(shape=(2, 3, 4)):
     """Arrays of one shape in every axis order, and reversed, stepped and broadcast."""
     x = sample(shape)

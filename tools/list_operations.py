@@ -26,9 +26,14 @@ TOPICS = {
     "elementwise": "elementwise",
     "functions": "elementwise",
     "reductions": "reductions",
+    "statistics": "reductions",
+    "folds": "reductions",
     "products": "[products](products.md)",
     "views": "views",
-    "joins": "joining",
+    "joins": "joining and rearranging",
+    "rearranging": "joining and rearranging",
+    "composites": "other functions",
+    "borrowed": "other functions",
 }
 MODULES = ("numpy", "numpy.linalg", "numpy.lib.stride_tricks", "numpy.polynomial.polynomial")
 
@@ -83,18 +88,23 @@ def fused() -> str:
         )
     if creation := sys.modules.get("plait.trace.creation"):
         made = [value for value in vars(np).values() if id(value) in creation.SUBSTITUTES]
-        rows["creation"] += [name for value in made for name in public_names(value)]
+        listed = {name for names in (*rows.values(), *library_rows().values()) for name in names}
+        rows["creation"] += [name for value in made for name in public_names(value) if name not in listed]
     return table("kind", rows)
 
 
-def library_calls() -> str:
+def library_rows() -> dict[str, list[str]]:
     rows: dict[str, list[str]] = defaultdict(list)
     for row in getattr(sys.modules.get("plait.trace.libraries"), "SHAPE_STATIC", ()):
         module = importlib.import_module(row.module)
         rows[f"`{row.module}`"] += [
             name for name in row.names.split() if getattr(module, name, None) not in RULES
         ]
-    return table("module", rows)
+    return rows
+
+
+def library_calls() -> str:
+    return table("module", library_rows())
 
 
 def source() -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from plait.capture import trust
+from plait.capture.callees import as_used
 from plait.capture.guards import MISSING, Source
 from plait.trace import is_traced
 from plait.trace.deferred import Deferred
@@ -85,7 +87,7 @@ class Module(types.ModuleType):
             read[name] = _module_attribute(_get(self, "_mirror"), _get(self, "_real"), name)
         if read[name] is MISSING:
             raise AttributeError(f"module {_get(self, '_real').__name__!r} has no attribute {name!r}")
-        return read[name]
+        return as_used(read[name], name, sys._getframe(1))
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise _get(self, "_mirror").refuse_store(f"the attribute `{name}` of a module")

@@ -29,7 +29,7 @@ from plait.graph.ir import (
     Transpose,
     free_symbols,
 )
-from plait.graph.ops import module_of
+from plait.graph.ops import OPS, module_of
 from plait.graph.printer import format_type, names
 from plait.schedule.schedule import Named, Step
 
@@ -130,7 +130,7 @@ def _expression(node: Node, text: Mapping[Node, str]) -> str:
             axis = axes[0] if len(axes) == 1 else None if len(axes) == rank else axes
             options = ", keepdims=True" * (len(node.shape) == rank)
             options += f", dtype={_dtype(node.dtype)}" * (name in ("sum", "prod") and node.dtype.kind != "f")
-            name += ".reduce" * name.startswith("bitwise")
+            name += ".reduce" * (name in OPS)
             return f"{'plait' if name == 'welford' else 'np'}.{name}({args[0]}, axis={axis}{options})"
         case Broadcast():
             return f"np.broadcast_to({args[0]}, {node.shape})"

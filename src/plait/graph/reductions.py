@@ -173,6 +173,8 @@ REDUCTIONS: dict[str, Reduction] = {
         _by("prod", "multiply", lambda dtype: 1),
         _extreme("max", "maximum", _least),
         _extreme("min", "minimum", _greatest),
+        _by("fmax", "fmax", lambda dtype: math.nan),  # these two take only floats
+        _by("fmin", "fmin", lambda dtype: math.nan),
         _by("any", "logical_or", _least),
         _by("all", "logical_and", _greatest),
         _by("bitwise_and", "bitwise_and", lambda dtype: -1),

@@ -159,7 +159,7 @@ class Traced:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._needs_value(
-            "a conversion such as np.float32(x) or np.add.reduce([x, y])",
+            "a conversion such as x.dtype.type(y) or np.exp([x, y])",
             "Use the value as it is, with .astype(dtype) for a cast and np.stack for a list of arrays.",
         )
 

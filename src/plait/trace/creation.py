@@ -144,7 +144,7 @@ def _making(function: Any) -> Callable[..., Any]:
     return substitute
 
 
-def _taking_lists(function: Any) -> Callable[..., Any]:
+def taking_lists(function: Any) -> Callable[..., Any]:
     @functools.wraps(function)
     def substitute(*args: Any, **kwargs: Any) -> Any:
         def joined(arg: Any) -> Any:
@@ -152,6 +152,23 @@ def _taking_lists(function: Any) -> Callable[..., Any]:
             return SUBSTITUTES[id(np.array)](arg) if any(type(x) is Traced for x in held) else arg
 
         return function(*map(joined, args[:1]), *args[1:], **kwargs)
+
+    return substitute
+
+
+def converting(kind: Any) -> Callable[..., Any]:
+    """The substitute for a call of a scalar type, which makes an array of anything that has axes."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        leaves = nested(map_nested(present, args)) if len(args) == 1 and not kwargs else []
+        if Traced not in map(type, leaves):
+            return kind(*args, **kwargs)
+        # A single number that an integer type cannot hold may raise, where an array's would wrap.
+        singles = [x.dtype for x in leaves if type(x) is Traced and x.scalar]
+        if issubclass(kind, np.integer) and not all(np.can_cast(dtype, kind) for dtype in singles):
+            return kind(*args)
+        result = SUBSTITUTES[id(np.asarray)](args[0], kind)
+        return result if result.ndim else result[()]
 
     return substitute
 
@@ -173,6 +190,6 @@ _OF_LISTS = _named("""
 
 SUBSTITUTES: dict[int, Callable[..., Any]] = {
     **{id(function): _making(function) for function in (*_CONVERTING, *_BY_SHAPE, *_OF_CONSTANTS)},
-    **{id(function): _taking_lists(function) for function in _OF_LISTS},
+    **{id(function): taking_lists(function) for function in _OF_LISTS},
 }
 """By the id of the real function."""

@@ -106,16 +106,6 @@ def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def no_out(out: object) -> None:
-    if out is not None:
-        raise refuse("`out=` has no fused form for this function", NO_MUTATION)
-
-
-def by_library(name: str, function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    """The rule for what has none of its own."""
-    return RULES["library"](tracer, function, *args, **kwargs)
-
-
 def unfused(name: str) -> TraceError:
     return refuse(f"{name} has no fused form", _REMEDIES.get(name.rpartition(".")[2], OUTSIDE))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from plait.graph.ops import row_of
 from plait.trace import layout
 from plait.trace.array import COMPARISONS, Traced
 from plait.trace.binding import Check
-from plait.trace.dispatch import RULES, by_library, rule, unfused
+from plait.trace.dispatch import RULES, rule, unfused
 from plait.trace.number import Number, classify
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **opt
         a, b = map(tracer.lift, inputs)
         return call_ufunc(tracer, ufunc, "__call__", a[(..., *[None] * b.ndim)], b, **options)
     if method != "__call__":
-        return by_library(f"{ufunc.__name__}.{method}", getattr(ufunc, method), tracer, *inputs, **options)
+        return RULES["library"](tracer, getattr(ufunc, method), *inputs, **options)
     if ufunc in RULES:  # a product
         return RULES[ufunc](tracer, *inputs, **options)
     if ufunc is np.divmod:
@@ -143,7 +143,7 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **opt
             call_ufunc(tracer, part, method, *inputs, **options) for part in (np.floor_divide, np.mod)
         )
     if row_name(ufunc) is None or ufunc.nout != 1:
-        return by_library(ufunc.__name__, ufunc, tracer, *inputs, **options)
+        return RULES["library"](tracer, ufunc, *inputs, **options)
     return map_ufunc(tracer, ufunc, *inputs, **options)
 
 
@@ -275,7 +275,7 @@ def _as_where_does(value: Any, dtype: DType) -> Any:
 @rule(np.where)
 def where(tracer: Tracer, condition: Any, *choices: Any) -> Any:
     if not choices:
-        return RULES.get(np.nonzero, partial(by_library, "np.nonzero", np.nonzero))(tracer, condition)
+        return RULES[np.nonzero](tracer, condition)
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     mask, a, b = map(tracer.operand, (condition, *choices))

@@ -1,4 +1,4 @@
-"""`.reduce` of the binary ufuncs that are no rows of the reductions' table.
+"""`.reduce` of the binary ufuncs that have no function of their own, as np.add has np.sum.
 
 A short axis is combined one element after another, as NumPy does it. A long one needs a formula.
 """
@@ -15,7 +15,7 @@ import numpy as np
 from plait.base.dtypes import BOOL, FLOATS, U8
 from plait.graph.ops import OPS
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, by_library
+from plait.trace.dispatch import RULES
 from plait.trace.elementwise import example, fill
 from plait.trace.number import pinned
 from plait.trace.reductions import UNSET, Domain, given, into, wide
@@ -28,11 +28,13 @@ _MOST_UNROLLED = 16
 # The formulas take the elements and the axes to reduce, and keep those axes.
 
 
-def _extreme_number(function: Any, worst: float, x: Any, axes: tuple[int, ...]) -> Any:
-    if x.dtype not in FLOATS:
-        return function(x, axes, keepdims=True)
-    found = function(np.where(np.isnan(x), worst, x), axes, keepdims=True)
-    return np.where(np.isnan(x).all(axes, keepdims=True), np.nan, found)
+def _by_row(name: str, x: Any, axes: tuple[int, ...]) -> Any:
+    domain = Domain.of(x.tracer, x, axes, keepdims=True)
+    return domain.result(domain.reduce(name, x.node, keepdims=True), x.dtype)
+
+
+def _extreme_number(name: str, x: Any, axes: tuple[int, ...]) -> Any:
+    return _by_row(f"f{name}" if x.dtype in FLOATS else name, x, axes)
 
 
 def _log_of_sum(exp: np.ufunc, octave: float, x: Any, axes: tuple[int, ...]) -> Any:
@@ -61,8 +63,7 @@ def _bitwise(name: str, x: Any, axes: tuple[int, ...]) -> Any:
             if name == "xor"
             else (np.all if name == "and" else np.any)(x, axes, keepdims=True)
         )
-    domain = Domain.of(x.tracer, x, axes, keepdims=True)
-    return domain.result(domain.reduce(f"bitwise_{name}", x.node, keepdims=True), x.dtype)
+    return _by_row(f"bitwise_{name}", x, axes)
 
 
 def _difference(x: Any, axes: tuple[int, ...]) -> Any:
@@ -71,8 +72,8 @@ def _difference(x: Any, axes: tuple[int, ...]) -> Any:
 
 
 _FORMULAS: dict[np.ufunc, Callable[[Any, tuple[int, ...]], Any]] = {
-    np.fmax: partial(_extreme_number, np.max, -math.inf),
-    np.fmin: partial(_extreme_number, np.min, math.inf),
+    np.fmax: partial(_extreme_number, "max"),
+    np.fmin: partial(_extreme_number, "min"),
     np.logaddexp: partial(_log_of_sum, np.exp, 1.0),
     np.logaddexp2: partial(_log_of_sum, np.exp2, math.log(2)),
     np.hypot: _length,
@@ -139,10 +140,9 @@ def _reduce(
     elif ufunc in _FORMULAS:
         result = _all_at_once(ufunc, domain, array.astype(dtype), first)
     else:
-        name = f"{ufunc.__name__}.reduce along more than {_MOST_UNROLLED} elements"
         options |= {"initial": initial} if "initial" in options else {}
         options |= {"axis": axis, "dtype": dtype, "keepdims": domain.keepdims, "where": given(where, True)}
-        return into(tracer, out, by_library(name, ufunc.reduce, tracer, a, **options))
+        return into(tracer, out, RULES["library"](tracer, ufunc.reduce, a, **options))
     return into(tracer, out, domain.result(result.node, dtype))
 
 

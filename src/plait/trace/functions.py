@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.base.dtypes import F64
 from plait.base.sizes import dense_strides
-from plait.trace import borrowed, composites, folds, layout, statistics  # noqa: F401 (they register rules)
+from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.dispatch import RULES, refuse, rule, unfused
 from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter

@@ -12,11 +12,12 @@ from plait.base.sizes import dense_strides
 from plait.graph import ir
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import no_out, refuse, rule
+from plait.trace.dispatch import refuse, rule
 from plait.trace.elementwise import example, same_shape
 from plait.trace.indexing import take
 from plait.trace.number import as_size, pinned
 from plait.trace.views import expand_dims, ravel
+from plait.trace.writes import apart, deliver
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -30,7 +31,11 @@ def _pieces(arrays: Any) -> list[Any]:
 
 @rule(np.concatenate)
 def concatenate(tracer: Tracer, arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Traced:
-    no_out(out)
+    if out is not None:
+        if options.get("dtype") is not None:
+            raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were given.")
+        options["dtype"] = apart(tracer, out, _pieces(arrays)).dtype
+        return deliver(tracer, out, concatenate(tracer, arrays, axis, **options))
     operands, axis = [tracer.operand(piece) for piece in _pieces(arrays)], pinned(axis)
     with np.errstate(all="ignore"):
         dtype = tracer.supported(np.concatenate([example(x) for x in operands], axis, **options).dtype)
@@ -91,13 +96,13 @@ def _at_least(tracer: Tracer, ndim: int, value: Any) -> Traced:
 
 @rule(np.atleast_1d)
 def atleast_1d(tracer: Tracer, *values: Any) -> Any:
-    arrays = tuple(_at_least(tracer, 1, value) for value in values)
+    arrays = tuple(_at_least(tracer, 1, tracer.shared(value)) for value in values)
     return arrays[0] if len(arrays) == 1 else arrays
 
 
 @rule(np.atleast_2d)
 def atleast_2d(tracer: Tracer, *values: Any) -> Any:
-    arrays = tuple(_at_least(tracer, 2, value) for value in values)
+    arrays = tuple(_at_least(tracer, 2, tracer.shared(value)) for value in values)
     return arrays[0] if len(arrays) == 1 else arrays
 
 

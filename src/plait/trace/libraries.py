@@ -34,6 +34,7 @@ SHAPE_STATIC = (
     Row("numpy", "i0 sinc angle unwrap vander packbits unpackbits", "x z p a discont period"),
     Row("numpy", "gradient trapezoid ediff1d", "f varargs y x dx ary to_end to_begin"),
     Row("numpy", "cross kron trace diagflat nancumsum nancumprod", "a b v"),
+    Row("numpy", "pad", "array"),
     Row("numpy", "unravel_index ravel_multi_index", "indices multi_index"),
     Row("numpy.fft", _FFT, "a x"),
     Row(

@@ -16,7 +16,7 @@ from plait.graph import ir
 from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.assumptions import typical
-from plait.trace.dispatch import RULES, by_library, map_nested, nested, rule, unfused
+from plait.trace.dispatch import RULES, map_nested, nested, rule, unfused
 from plait.trace.number import Number, as_size, pinned
 from plait.trace.views import view_of
 from plait.trace.writes import assigned
@@ -122,7 +122,9 @@ def _widths(pad_width: Any, ndim: int) -> list[tuple[int, int]]:
 
 @rule(np.pad)
 def pad(tracer: Tracer, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    unusual = partial(by_library, "this kind of np.pad", np.pad, tracer, array, pad_width, mode, **options)
+    unusual = partial(RULES["library"], tracer, np.pad, array, pad_width, mode, **options)
+    if not isinstance(mode, str):
+        raise unfused("np.pad with a function for its mode")
     if mode not in _MODES:
         return unusual()
     x: Any = tracer.lift(array)

@@ -19,7 +19,7 @@ from plait.trace.array import Traced
 from plait.trace.dispatch import RULES, refuse, rule
 from plait.trace.elementwise import apply, broadcast_shapes, example, fill, map_ufunc, same_shape
 from plait.trace.number import pinned
-from plait.trace.writes import deliver, target
+from plait.trace.writes import apart, deliver, target
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -216,6 +216,8 @@ rule(np.argmax, "ndarray.argmax")(partial(_position, "argmax"))
 
 @rule(np.ptp)
 def ptp(tracer: Tracer, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
+    if out is not None:
+        apart(tracer, out, [a])
     high, low = (_extreme(name, tracer, a, axis, None, keepdims) for name in ("max", "min"))
     return into(tracer, out, map_ufunc(tracer, np.subtract, high, low), exactly=True)
 

@@ -1,14 +1,23 @@
 """The modules that register rules when they are imported."""
 
 from plait.trace import (  # noqa: F401
+    borrowed,
+    complexes,
+    composites,
+    creation,
     cumulative,
     elementwise,
+    folds,
     functions,
     indexing,
     joins,
+    masks,
     products,
+    rearranging,
     reductions,
     scatters,
     searching,
+    statistics,
     views,
+    writes,
 )

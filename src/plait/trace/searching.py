@@ -10,7 +10,7 @@ from plait.auto.anchors import SMALL, elements
 from plait.base.dtypes import F64, FLOATS, I64
 from plait.base.sizes import dense_strides
 from plait.trace.array import Traced
-from plait.trace.dispatch import by_library, rule
+from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import example, fill
 from plait.trace.gathers import forbid, gathered, require_whole_graph
 from plait.trace.number import pinned
@@ -82,7 +82,7 @@ def searchsorted(tracer: Tracer, a: Any, v: Any, side: Any = "left", sorter: Any
     table, values = tracer.lift(a), tracer.lift(v)
     np.searchsorted(table.dummy(), values.dummy(), side)
     if sorter is not None or not _is_searchable(table) or _is_unsorted(a):
-        return by_library("this use of np.searchsorted", np.searchsorted, tracer, a, v, side, sorter)
+        return RULES["library"](tracer, np.searchsorted, a, v, side, sorter)
     dtype = tracer.supported(np.promote_types(table.dtype, values.dtype))
     _require_sorted(a, table, values)
     right = np.searchsorted([0], 0, side) == 1
@@ -93,7 +93,7 @@ def searchsorted(tracer: Tracer, a: Any, v: Any, side: Any = "left", sorter: Any
 def digitize(tracer: Tracer, x: Any, bins: Any, right: Any = False) -> Any:
     values, edges = tracer.lift(x), tracer.lift(bins)
     if not _is_searchable(edges):
-        return by_library("this use of np.digitize", np.digitize, tracer, x, bins, right)
+        return RULES["library"](tracer, np.digitize, x, bins, right)
     side = "left" if pinned(right) else "right"
     if type(bins) is np.ndarray:
         np.digitize(0, bins)  # raises unless they are monotonic
@@ -120,7 +120,7 @@ def interp(
     ends = [None if end is None else tracer.lift(end) for end in (left, right)]
     usual = period is None and all(end is None or not end.ndim for end in ends)
     if not (usual and _is_searchable(xs) and xs.extents == ys.extents) or _is_unsorted(xp):
-        return by_library("this use of np.interp", np.interp, tracer, x, xp, fp, left, right, period)
+        return RULES["library"](tracer, np.interp, x, xp, fp, left, right, period)
     np.interp(*map(example, (values, xs, ys)))
     _require_sorted(xp, xs, values)
     at: Any = values.astype(F64)

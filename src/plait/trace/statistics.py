@@ -13,7 +13,7 @@ from plait.base.dtypes import BOOL, F64
 from plait.base.sizes import product
 from plait.trace.array import Traced
 from plait.trace.binding import Check
-from plait.trace.dispatch import RULES, by_library, rule
+from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import same_shape
 from plait.trace.number import pinned
 from plait.trace.reductions import UNSET, Domain, given, into, wide
@@ -169,7 +169,7 @@ def norm(tracer: Tracer, x: Any, ord: Any = None, axis: Any = None, keepdims: An
     np.linalg.norm(np.ones((1,) * array.ndim), ord, axis)
     axes = axis if isinstance(axis, tuple) else tuple(range(array.ndim)) if axis is None else (int(axis),)
     if len(axes) == 2 and ord in (2, -2, "nuc"):  # these take singular values
-        return by_library("this norm", np.linalg.norm, tracer, x, ord, axis, keepdims)
+        return RULES["library"](tracer, np.linalg.norm, x, ord, axis, keepdims)
     if len(axes) == 1 or ord in (None, "fro", "f"):
         return _vector_norm(array, 2 if ord in (None, "fro", "f") else ord, axes, keepdims)
     summed, compared = axes if abs(ord) == 1 else axes[::-1]

@@ -18,7 +18,7 @@ from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
 from plait.graph.rewrites import bypass, multiply_and_sum, simplify, substitute_sizes
-from plait.trace import complexes, creation, elementwise, masks, rules, writes  # noqa: F401
+from plait.trace import elementwise, rules  # noqa: F401
 from plait.trace.array import Traced
 from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition

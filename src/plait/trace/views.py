@@ -15,7 +15,7 @@ from plait.graph import ir
 from plait.graph.ir import Node
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, rule, unfused
+from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import broadcast_shapes, order_letter, spell
 from plait.trace.memory import Memory, Step
 from plait.trace.number import as_size, pinned
@@ -274,17 +274,11 @@ def _spelled_out(array: Traced, key: tuple[Any, ...]) -> list[Any]:
 def getitem(tracer: Tracer, array: Traced, key: Any) -> Any:
     key = key if isinstance(key, tuple) else (key,)
     if (kind := index_kind(key)) != "basic":
-        return by_index("select" if kind == "mask" else "gather", tracer, array, key)
+        return RULES["select" if kind == "mask" else "gather"](tracer, array, key)
     view = window(tracer, array, key)
     return (
         view if view.ndim or any(part is ... for part in key) else Traced(tracer, view.node, (), scalar=True)
     )
-
-
-def by_index(name: str, tracer: Tracer, *args: Any) -> Any:
-    if name not in RULES:
-        raise unfused("indexing with an array, a list or a bool")
-    return RULES[name](tracer, *args)
 
 
 def window(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Traced:

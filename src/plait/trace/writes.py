@@ -12,7 +12,7 @@ from plait.base.dtypes import BOOL, DType
 from plait.base.sizes import Shape
 from plait.graph.ir import Node
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, check_owner, rule
+from plait.trace.dispatch import RULES, check_owner, refuse, rule
 from plait.trace.elementwise import (
     apply,
     broadcast_shapes,
@@ -25,7 +25,7 @@ from plait.trace.elementwise import (
     spell,
 )
 from plait.trace.patches import reshaped
-from plait.trace.views import by_index, index_kind, window
+from plait.trace.views import index_kind, window
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -95,7 +95,7 @@ def setitem(tracer: Tracer, array: Any, key: Any, value: Any) -> None:
         raise TypeError(f"'numpy.{array.dtype.name}' object does not support item assignment")
     array, key = target(tracer, array), key if isinstance(key, tuple) else (key,)
     if (kind := index_kind(key)) != "basic":
-        by_index("assign selected" if kind == "mask" else "scatter", tracer, array, key, value)
+        RULES["assign selected" if kind == "mask" else "scatter"](tracer, array, key, value)
         return
     view = window(tracer, array, key)
     if not view.ndim and not any(part is ... for part in key) and isinstance(value, np.ndarray):
@@ -135,6 +135,16 @@ def fill_method(tracer: Tracer, array: Traced, value: Any) -> None:
         raise ValueError("setting an array element with a sequence.")
     if not array.scalar:
         assign(tracer, target(tracer, array), value)
+
+
+def apart(tracer: Tracer, out: Any, operands: Sequence[Any]) -> Traced:
+    """The target of a function that writes part of its result before it has read all its operands."""
+    array = target(tracer, out, "output array")
+    for other in map(tracer.present, operands):
+        if other is array or (type(other) is Traced and array.memory and other.memory is array.memory):
+            problem = "`out=` shares memory with an operand, which NumPy would read after it has changed"
+            raise refuse(problem, "Assign the result to it, as in out[...] = result.")
+    return array
 
 
 def deliver(tracer: Tracer, out: Any, result: Traced) -> Traced:
