@@ -76,6 +76,10 @@ ARGUMENTS = """
     for row in x: row *= 2
     x[:0] = 1; x[3:3] += 1; return x + y
     x[0] = [1, 2, 3, 4, 5, 6, 7, 8, 9, y[0, 0]]; x[1] = y[None, None, 0]
+    np.fill_diagonal(x, 0); np.fill_diagonal(y.T, x[0, :4], wrap=True); return x + 1
+    x.flat[::7] = y[0, :3]; x.flat[3:5] = y[1]; return x.flat[5], x.flat[[1, -2]], x.flat[::9], sum(y[0].flat)
+    v = x.view(); v[0] = 1; np.require(y, requirements="C")[0] = 2; return v
+    a, b = np.meshgrid(x[0], y[:, 0]); a += 1; return a * b, *np.meshgrid(x[0], [1, 2], sparse=True)
 """
 
 
@@ -220,6 +224,17 @@ def test_many_arrays_are_checked_for_overlap():
 def test_writing_an_unusual_array_falls_back(x):
     falls_back(add_one, x, match="unaligned, byte-swapped or overlaps itself")
     assert (x >= 3).all()
+
+
+@pytest.mark.parametrize("function", programs("""
+    x.flat[1:] = x.reshape(-1)[:-1]
+    return (x.flat == 1) + 0
+    f = x[0].flat; return sum(f) + sum(f)
+    return x.view("i1") + 1
+"""))  # fmt: skip
+def test_other_uses_of_flat_and_view_fall_back(function):
+    with pytest.warns(plait.FallbackWarning, match="no fused form"):
+        agree(function, plain, plait.fuse(function))
 
 
 def test_a_captured_array_is_changed_at_every_call():

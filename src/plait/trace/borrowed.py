@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _NAMES = """
     shape ndim size moveaxis rollaxis flip fliplr flipud rot90 isposinf isneginf
-    split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize
+    split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize meshgrid fill_diagonal
     sinc polyval vander cross trapezoid unwrap isreal iscomplex angle real_if_close
 """
 
@@ -76,13 +76,12 @@ def _has_traced(value: Any) -> bool:
     return current() is not None and any(type(present(leaf)) in (Traced, Number) for leaf in nested(value))
 
 
-_POLYVAL: Any = polynomial.polyval
+def _undispatched(function: Any) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def substitute(*args: Any, **options: Any) -> Any:
+        return (copy_of(function) if _has_traced((args, options)) else function)(*args, **options)
 
-
-@functools.wraps(_POLYVAL)
-def _polyval(*args: Any, **options: Any) -> Any:
-    run = copy_of(_POLYVAL) if _has_traced((args, options)) else _POLYVAL
-    return run(*args, **options)
+    return substitute
 
 
 class _Concatenator:
@@ -96,5 +95,5 @@ class _Concatenator:
         return copy_of(type(self._real).__getitem__)(self._real, key) if _has_traced(key) else self._real[key]
 
 
-SUBSTITUTES[id(_POLYVAL)] = _polyval
+SUBSTITUTES.update({id(real): _undispatched(real) for real in (polynomial.polyval, np.require)})
 SUBSTITUTES.update({id(real): _Concatenator(real) for real in (np.r_, np.c_)})  # type: ignore[misc]
