@@ -256,3 +256,35 @@ def test_a_welford_across_rows_rides_along_with_a_row_kernel():
     assert program.source("loops").count(" in block.") == 1
     for got, wanted in zip(program(x), function(x.astype(np.float64)), strict=True):
         assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_a_reduction_across_a_stack_is_written_out():
+    def across(x, y, w):
+        return (
+            np.dot(w[:3], np.array([x.ravel(), y.ravel(), (x * y).ravel()])),
+            (np.stack([x, y, x * y, x**0, -y], 1) * w[:, None]).sum(1, keepdims=True),
+            np.moveaxis(np.stack([x - y, y], -1), -1, 1).max(1),
+            np.stack([x > 0, y > 0]).all(0),
+            np.signbit(np.stack([-0.0 * abs(y), -0.0 * y * y]).sum(0)),
+        )
+
+    x, y, w = (np.rint(4 * each) for each in arrays([(100, 200), (100, 200), (5,)]))
+    x, y = x.copy(), y[::-1]
+    x[0, :3] = np.nan, np.inf, -0.0
+    program = strict(across).compile(x, y, w)
+    assert "concatenate" not in strict(across).explain(x, y, w)
+    with np.errstate(all="ignore"):
+        for got, wanted in zip(program(x, y, w), across(x, y, w), strict=True):
+            assert_array_equal(got, wanted, strict=True)
+
+
+def test_both_sides_of_a_cut_share_a_dear_value():
+    def series(x):
+        base, total = np.tanh(np.log(x * x + 1)), 0
+        for k in range(1, 300):
+            total = total + k * base
+        return total
+
+    text = strict(series).explain(plait.Spec((100_000,), "float64"))
+    assert "kernel1" in text
+    assert text.count("np.tanh") == 1

@@ -45,9 +45,24 @@ def elements(shape: Shape) -> int:
 
 def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Cone]:
     """The anchors, producers first. A value is stored if computing it twice costs over `store_cost`."""
-    anchors = {output.node for output in graph.outputs} | _tables(graph)
-    anchors.update(node for node in graph.nodes if isinstance(node.op, Reduce | Scan))
-    forks, repeats = _uses(graph, anchors)
+    needed = {output.node for output in graph.outputs} | _tables(graph)
+    needed.update(node for node in graph.nodes if isinstance(node.op, Reduce | Scan))
+    forks, repeats = _uses(graph, needed)
+    cones, cuts = _choose(graph, set(needed), forks, repeats, store_cost)
+    # Cutting a long formula makes forks of the values that both sides use.
+    if cuts and (more := _uses(graph, needed | cuts)[0] - forks):
+        cones, _ = _choose(graph, needed, forks | more, repeats, store_cost)
+    # Reductions that nothing reads come last, so that they can ride along with any earlier pass.
+    read = {computation(arg) for node in graph.nodes for arg in node.args}
+    chosen = sorted(cones, key=lambda node: isinstance(node.op, Reduce) and computation(node) not in read)
+    return {node: cones[node] for node in chosen}
+
+
+def _choose(
+    graph: Graph, anchors: set[Node], forks: set[Node], repeats: dict[Node, int], store_cost: int
+) -> tuple[dict[Node, Cone], set[Node]]:
+    """Adds to `anchors`. It returns their cones, and those that only keep kernels small."""
+    cuts: set[Node] = set()
     cones: dict[Node, Cone] = {}
     depths: dict[Node, int] = {}
 
@@ -72,6 +87,7 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
             if excess > 0 and cost(arg) > MEMORY_COST:
                 excess -= cost(arg)
                 anchors.add(arg)
+                cuts.add(arg)
                 cones.update({view: {view: 1} for view in views})
 
     for node in graph.nodes:
@@ -84,14 +100,11 @@ def choose_anchors(graph: Graph, store_cost: int = MEMORY_COST) -> dict[Node, Co
         if isinstance(node.op, Map | Cast | Concat | Gather) and node not in anchors:
             repeat, total = repeats.get(node, 1), cost(node)
             per_row = total > 2 and any(isinstance(part.op, Reduce) for part in cones[node])
-            per_table = total > 10 and repeat >= 4 and repeat * elements(node.shape) > SMALL
+            dear = total > 10 if repeat >= 4 else repeat > 1 and total > store_cost
+            per_table = dear and repeat * elements(node.shape) > SMALL
             if (node in forks and total > store_cost) or (repeat > 1 and per_row) or per_table:
                 anchors.add(node)
-    # Reductions that nothing reads come last, so that they can ride along with any earlier pass.
-    read = {computation(arg) for node in graph.nodes for arg in node.args}
-    chosen = [node for node in graph.nodes if node in anchors]
-    chosen.sort(key=lambda node: isinstance(node.op, Reduce) and computation(node) not in read)
-    return {node: cones[node] for node in chosen}
+    return {node: cones[node] for node in graph.nodes if node in anchors}, cuts
 
 
 def _tables(graph: Graph) -> set[Node]:

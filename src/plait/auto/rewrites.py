@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from plait.auto.anchors import SMALL, elements
+from plait.auto.stacks import across_stacks, written_out
 from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
 from plait.base.dtypes import F32, F64, I64
 from plait.base.sizes import Shape, Size, Symbol, product, substitute
@@ -25,7 +26,12 @@ def rewrite_for_speed(
     scalings = {
         node for node in graph.nodes if _divides_by_norm(node) and _typical(node.shape, sizes) > SMALL
     }
-    if not moments and not scalings and all(len(node.args) <= _MOST_PIECES for node in graph.nodes):
+    stacks = {
+        node: places
+        for node, places in across_stacks(graph).items()
+        if node not in moments and _typical(node.args[0].shape, sizes) > SMALL
+    }
+    if not (moments or scalings or stacks) and all(len(node.args) <= _MOST_PIECES for node in graph.nodes):
         return graph
     new: dict[Node, Node] = {}
     nodes: list[Node] = []
@@ -36,6 +42,8 @@ def rewrite_for_speed(
             nodes += _welford(node, new[x], op)
         elif old in scalings:
             nodes += _by_reciprocal(node)
+        elif old in stacks:
+            nodes += written_out(old, stacks[old], new)
         else:
             nodes += _in_parts(node)
         new[old] = nodes[-1]

@@ -28,6 +28,7 @@ _COMPARISONS = frozenset(COMPARISONS.values())
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 
 _CHAINS: dict[float, tuple[str, ...]] = {
+    0: (),  # 1, whatever the base
     1: (),
     2: ("square",),
     3: ("square", "multiply"),
@@ -239,6 +240,8 @@ def _power(
     if known is None:
         return None
     x = result = tracer.cast(tracer.node(base, dtype), F32 if dtype in HALVES else dtype)
+    if known == 0:
+        return fill(tracer, tracer.node(1, dtype), x.shape)
     for name in _CHAINS[known]:
         result = apply(tracer, name, *((result, x) if name == "multiply" else (result,)))
     return tracer.cast(result, dtype)
