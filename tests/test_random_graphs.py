@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, note, seed, settings
+from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from random_graphs import array, assert_same_bits, random_mutation, random_program
 from targets import COMPILED
@@ -23,18 +23,25 @@ RANDOMS = st.randoms(use_true_random=True)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
+def check_program(rng):
+    program = random_program(rng)
+    function, arguments = program.function(), program.arguments()
+    fused = plait.fuse(function, strict=True)
+    got = fused(*arguments)
+    try:
+        assert_same_bits(got, function(*arguments))
+    except AssertionError as error:
+        error.add_note(fused.compile(*arguments).source("graph"))
+        raise
+
+
 @pytest.mark.parametrize("width", [16, 32, 64] if COMPILED == "cpu" else [16])
 def test_random_programs_give_the_bits_of_numpy(width):
     @seed(width)
     @THOROUGH
     @given(RANDOMS)
     def check(rng):
-        program = random_program(rng)
-        function, arguments = program.function(), program.arguments()
-        fused = plait.fuse(function, strict=True)
-        got = fused(*arguments)
-        note(fused.compile(*arguments).source("graph"))
-        assert_same_bits(got, function(*arguments))
+        check_program(rng)
 
     with mock.patch.dict(os.environ, PLAIT_VECTOR_BYTES=str(width)):
         check()
