@@ -25,6 +25,7 @@ _ENOUGH_PROGRAMS = 16
 _SMALLEST_PROGRAM = 1 << 19  # multiply-adds
 _HEIGHTS = (1, 2, 4, 8, THIN, 24, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _DEPTHS, _TURN = (8, 16, 32, 64, 128, 256), 16  # a turn along the sum costs as much as this many terms
+_NARROWED = 256  # rows up to which a narrower block is cheaper than a lower one, which packs `b` once more
 _PACKING_ROWS = 24  # packing a block of `b` takes as long as multiplying this many rows by it
 
 
@@ -63,16 +64,22 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
     heights = [height for height in _HEIGHTS if height <= tallest]
     rows = min(heights, key=lambda height: -(-m // height) * (height + _PACKING_ROWS * (m > THIN) + 1))
     streams = rows <= THIN or (rows <= LOW and shape.plain and shape.b_by_rows and n * k >= 1 << 20)
-    widest = 1024 if streams else 64 if in_place else 256
+    # A thin product reads columns of `b` where they lie, so narrow blocks cost nothing, and share out evenly.
+    by_columns = rows <= THIN and in_place and not shape.b_by_rows
+    widest = 32 if by_columns else 1024 if streams else 64 if in_place else 256
     columns = next(
         (width for width in (lanes // 2, lanes, 2 * lanes, 32, 64, 128, 256) if n <= width), widest
     )
     columns = min(columns, widest)
     enough = _ENOUGH_PROGRAMS // (4 if streams else 1 if in_place else 2)
-    while batch * -(-m // rows) * -(-n // columns) < enough and rows * columns * k >= 2 * _SMALLEST_PROGRAM:
+    while (programs := batch * -(-m // rows) * -(-n // columns)) < enough:
+        if rows * columns * k < 2 * _SMALLEST_PROGRAM:
+            break
         if columns > 64 and (columns >= rows or rows < 128):
             columns //= 2
-        elif rows >= 128:
+        elif in_place and not streams and columns > 32 and rows <= _NARROWED:
+            columns -= 16
+        elif rows >= 128 and (columns > 32 or 2 * programs < enough):
             rows //= 2
         else:
             break

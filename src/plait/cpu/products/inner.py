@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from plait.base.sizes import Size, cdiv
-from plait.cpu.products.common import Product, Sums, blocks, evenly, rounded, row_starts
+from plait.cpu.products.common import LINE, Product, Sums, blocks, evenly, rounded, row_starts
 from plait.cpu.target import Target
 from plait.loops.expr import Expr, holds, index, load, shuffle
-from plait.loops.ir import Array, Block, Dot
+from plait.loops.ir import Array, Block, Dot, Prefetch
 from plait.loops.nests import nest, repeat, when
 from plait.loops.substitute import fold
 
@@ -56,6 +56,14 @@ class InnerProduct(Product):
         window = self.thin.part((0, k), (self.thin.shape[0], self.deep))
         return self.placed("thin", window, (self.few, depth), self.dtype, chunks)
 
+    def hints(self, large: Array, start: Size, at: Size) -> Block:
+        """Fetches the next rows in the order of memory, though they are read side by side."""
+        if self.large.array.buffer.memory == "local" or self.large.strides != (self.large.array.shape[-1], 1):
+            return ()
+        ahead = start + self.down * (large.strides[0] + at)
+        lines = range(0, self.down * self.wide, LINE // large.buffer.dtype.itemsize)
+        return tuple(Prefetch(large.buffer, index(ahead + line)) for line in lines)
+
     def microkernel(
         self, rows: tuple[tuple[Array, list[Size]], ...], p: Size, q: Size, k: Size, depth: Size
     ) -> Block:
@@ -67,7 +75,7 @@ class InnerProduct(Product):
                 [fold(load(of.buffer, index(start + at, 1, wide), mask)) for start in starts]
                 for of, starts in rows
             )
-            return sums.step(xs, ys)
+            return self.hints(rows[0][0], rows[0][1][0], at) + sums.step(xs, ys)
 
         def result(row: Size, column: Size, x: Expr) -> Block:
             while half := x.lanes // 2:

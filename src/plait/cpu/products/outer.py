@@ -1,7 +1,8 @@
 """The usual form of a product: numbers from a few rows of `a`, times vectors along a row of `b`.
 
 A block of `b` is packed into panels and stays in the second-level cache. Each group of rows of `a` is read
-where it lies, and stays in the first while the panels stream past it.
+where it lies, and stays in the first while the panels stream past it. Meanwhile the next block
+of `b` is prefetched, a few lines at a time.
 """
 
 from __future__ import annotations
@@ -10,18 +11,22 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from plait.base.sizes import Size, cdiv, minimum
+from plait.base.sizes import Size, Symbol, cdiv, minimum
 from plait.cpu.products.common import LINE, LOW, THIN, Product, Sums, blocks, evenly, rounded, row_starts
 from plait.cpu.target import Target
-from plait.loops.expr import Buffer, holds, index, load
-from plait.loops.ir import Array, Block, Dot, Prefetch, Store, Window, allocate
+from plait.loops.expr import Buffer, Expr, holds, index, load, select
+from plait.loops.ir import Array, Bind, Block, Dot, Prefetch, Store, Window, allocate
 from plait.loops.nests import nest, repeat, when
+from plait.loops.substitute import all_hold, fold
 
 _PACKED_BYTES = 128 << 10  # more would often miss in a small second-level cache, whose pages lie anywhere
 _SMALL_BYTES = 32 << 10  # a tile that is no larger is as good as packed
 _STRIP = 8  # rows of `b` that are read side by side: the ways of a cache set, which they may all share
 _GROUPS = 8  # of rows of `a`, that are tested for edges or copied together
 _UNROLLED = 4
+_BURST = 32  # terms between two bursts of prefetches
+_FETCHING_ROWS = 128  # the next block arrives while these are multiplied: a taller tile may be half empty
+_NEXT = Symbol("next_block", None)
 
 
 class _Part(NamedTuple):
@@ -52,7 +57,7 @@ class OuterProduct(Product):
 
         # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.
         copies_a = a.strides[1] != 1 or a.array.buffer.dtype != self.dtype
-        most = 256 if copies_a else 1024 if self.m <= 128 else 512
+        most = 256 if copies_a or self.m <= 256 else 512
         if wide:  # reading `b` is most of the work, and goes fastest along whole rows
             most = 32 if self.m <= LOW // 2 else 64
         if not self.packs:
@@ -61,6 +66,8 @@ class OuterProduct(Product):
             self.deep = evenly(self.k, most, 4 * _STRIP if self.k > 4 * _STRIP else 4)
         room = _PACKED_BYTES * (2 if copies_a else 1) // (self.deep * itemsize)
         self.span = evenly(self.n, max(room, self.width), self.width)
+        distant = b.array.buffer.memory != "local" and 1 in b.strides
+        self.fetches = self.packs and distant and self.deep >= 2 * _BURST
 
     def loops(self) -> Block:
         def span(j: Size, columns: Size) -> Block:
@@ -72,7 +79,7 @@ class OuterProduct(Product):
         window = self.dot.b.part((k.first, j.first), (self.deep, self.span))
 
         def with_panels(panels: Array) -> Block:
-            return blocks(
+            return self.bind_next(k, j) + blocks(
                 "chunk", self.rows, self.chunk, lambda *i: self.chunk_of_rows(_Part(*i), k, j, panels)
             )
 
@@ -96,16 +103,49 @@ class OuterProduct(Product):
         transposes = window.strides[0] == 1
         strip = math.gcd(self.deep, 4 * _STRIP if transposes else _STRIP)
 
-        def piece(s: Size, p: Size) -> Block:
-            panel = Array(buffer, (strip, width), (width, 1), p * pitch + s * strip * width)
-            return self.copy(window.part((s * strip, p * width), (strip, width)), panel.whole)
+        # Columns are read one vector's worth at a time, each to its end: more would evict each other's lines.
+        side = self.lanes if transposes else width
+
+        def piece(s: Size, p: Size, part: Size) -> Block:
+            panel = Array(buffer, (strip, side), (width, 1), p * pitch + s * strip * width + part * side)
+            return self.copy(window.part((s * strip, p * width + part * side), (strip, side)), panel.whole)
 
         strips, panels = cdiv(k.length, strip), cdiv(j.length, width)
         if transposes:  # in the order of the source's memory
-            fill = nest("pack", (panels, strips), lambda at: piece(at[1], at[0]))
+            fill = nest("pack", (panels, width // side, strips), lambda at: piece(at[2], at[0], at[1]))
         else:
-            fill = nest("pack", (strips, panels), lambda at: piece(*at))
+            fill = nest("pack", (strips, panels), lambda at: piece(at[0], at[1], 0))
         return allocate([buffer], (*fill, *body(Array(buffer, (count, self.deep, width), (pitch, width, 1)))))
+
+    def bind_next(self, k: _Part, j: _Part) -> Block:
+        """Where the next block of `b` begins. After this tile, kernels go down the array and then across."""
+        if not self.fetches:
+            return ()
+        b = self.dot.b
+        place: Expr = index(b.at((-b.starts[-2], self.n)))
+        for beyond, point in (
+            (b.array.shape[-2] - b.starts[-2] - self.k, (self.k, 0)),
+            (self.columns - j.first - self.span, (0, j.first + self.span)),
+            (self.depth - k.first - self.deep, (k.first + self.deep, j.first)),
+        ):
+            place = fold(select(all_hold([beyond - 1]), index(b.at(point)), place))
+        return (Bind(_NEXT, place, self.dot.line),)
+
+    def fetch_next(self, tile: Size, burst: Size) -> Block:
+        """The share of the next block's lines that falls to this burst of a block's `tile`th microkernel."""
+        b, bursts = self.dot.b, -(-self.deep // _BURST)
+        per_line, axis = LINE // b.array.buffer.dtype.itemsize, b.strides.index(1)
+        runs, length = (self.deep, self.span) if axis else (self.span, self.deep)
+        run = -(-length // per_line) + 1  # it may not begin a line
+        tiles = -(-min(self.m, _FETCHING_ROWS) // self.height) * self.span // self.width
+        share = -(-runs * run // (tiles * bursts))
+        first = (tile * bursts + burst) * share
+
+        def line(number: Size) -> Block:
+            at = _NEXT.size + number // run * b.strides[1 - axis] + number % run * per_line
+            return (Prefetch(b.array.buffer, index(at), level=2),)
+
+        return repeat("line", minimum(share, runs * run - first), lambda u: line(first + u))
 
     def chunk_of_rows(self, i: _Part, k: _Part, j: _Part, panels: Array) -> Block:
         def tiles(left: Array) -> Block:
@@ -113,9 +153,11 @@ class OuterProduct(Product):
                 row = group * self.height
                 corner = i.first + row, j.first + panel * self.width
                 right = panels.whole.part((panel, 0, 0), (self.deep, self.width))
+                number = (i.first // self.height + group) * (self.span // self.width) + panel
 
                 def rows(count: int) -> Block:
-                    return self.microkernel(left, row_starts(left, row, count, i.length), right, k, corner)
+                    starts = row_starts(left, row, count, i.length)
+                    return self.microkernel(left, starts, right, k, corner, number)
 
                 many = [i.length - row - self.last - 1] * (self.last < self.height)
                 return self.hints(corner, k, panel) + when(
@@ -143,7 +185,13 @@ class OuterProduct(Product):
         return tuple(hints)
 
     def microkernel(
-        self, left: Array, starts: list[Size], right: Window, k: _Part, corner: tuple[Size, Size]
+        self,
+        left: Array,
+        starts: list[Size],
+        right: Window,
+        k: _Part,
+        corner: tuple[Size, Size],
+        number: Size,
     ) -> Block:
         (i, j), lanes, height = corner, self.lanes, len(starts)
         sums = Sums(self, height, self.width // lanes, lanes)
@@ -171,7 +219,16 @@ class OuterProduct(Product):
 
         many = _STRIP if self.streams else _UNROLLED
         trips = k.length // many
-        steps = repeat("k", trips, lambda t: [s for u in range(many) for s in step(t * many + u)])
+
+        def unrolled(first: Size, count: Size) -> Block:
+            return repeat(
+                "k", count, lambda t: [s for u in range(many) for s in step((first + t) * many + u)]
+            )
+
+        def burst(first: Size, count: Size) -> Block:
+            return self.fetch_next(number, first * many // _BURST) + unrolled(first, count)
+
+        steps = blocks("burst", trips, _BURST // many, burst) if self.fetches else unrolled(0, trips)
         steps += when([k.length], lambda: repeat("k", k.length % many, lambda t: step(trips * many + t)))
         parts = [((i + row, j + vector * lanes), x) for row, vector, x in sums.values()]
         whole = [self.rows - i - height, self.columns - j - self.width]
