@@ -307,6 +307,26 @@ def test_a_large_matrix_by_a_vector_beside_other_work_is_a_gemm(fn):
     assert_same(strict(both)(*args), both(*args))
 
 
+def test_a_chain_of_products_with_a_vector_shares_its_kernels(counts):
+    def chain(x, weights):
+        for w in weights:
+            x = x + np.sign(w @ x)
+        return x
+
+    args = whole(256), [whole(256, 256, seed=k) for k in range(6)]
+    assert_same(strict(chain)(*args), chain(*args))
+    assert counts["compiles"] == 1
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.host
+def test_the_next_block_of_a_factor_is_prefetched_and_never_read(order):
+    args = guarded(whole(70, 600)), guarded(np.asarray(whole(600, 150), order=order))
+    program = strict(np.matmul).compile(*args)
+    assert "next_block" in program.source("loops")
+    assert_same(program(*args), np.matmul(*args))
+
+
 def test_a_few_columns_become_rows_if_the_other_factor_lies_by_columns():
     def gradient(x, d):
         return x.T @ d - d[0]

@@ -42,7 +42,7 @@ _SMALLEST = 32  # elements in a result: fewer would leave most of the register t
 _SHORTEST = 3  # terms in a sum: with no more, storing the result takes all the time
 _SYMMETRIC = ((256, 64), (96, 512))  # rows and terms from which mirroring a block is faster than computing it
 _FEW_SCORES, _MANY_HEADS = 128, 256  # such heads are faster with vectors that run across them
-_LONG_ROW = 1024
+_LONG_ROW, _SHARED_MATRIX = 256, 1 << 16  # from here, a matrix by a vector is worth a kernel and its threads
 LARGE_MATRIX = 1 << 21  # elements: beside a vector, it streams from main memory
 
 
@@ -111,11 +111,12 @@ def _plane(
     other = int(n in sides[0])
     if not sides[other]:
         # A plain reduction can share its pass over the matrix, but reads long rows only one at a time.
+        # And in a chain of such products, it would draw the whole chain into kernels that all differ.
         matrix = factors[1 - other]
         alone = (
             isinstance(matrix, Window) and len(storage.readers[matrix.node]) == 1 and k.stride(matrix) == 1
         )
-        large = guess(k.extent) >= _LONG_ROW and guess(k.extent * n.extent) >= LARGE_MATRIX
+        large = guess(k.extent) >= _LONG_ROW and guess(k.extent * n.extent) >= _SHARED_MATRIX
         return (Axis(None), n) if alone and large else None
     m = _longest(sides[other])
     if guess(m.extent) * guess(n.extent) < _SMALLEST:
