@@ -9,7 +9,7 @@ from plait.auto.groups import SHORT, Group, Run, vector_run, volume
 from plait.auto.segment import ENOUGH_TASKS
 from plait.cpu.target import Target
 from plait.graph.indexing import domain
-from plait.graph.ir import Cast, Graph, Input, Node, Output, Reduce
+from plait.graph.ir import Cast, Gather, Graph, Input, Node, Output, Reduce
 from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
 
 CHAIN = 16  # additions in float32 before a sum moves to float64
@@ -54,6 +54,8 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
     own = volume(group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
     widest = native * (1 if group.cost > _HEAVY else 2 if cost > _LIGHT or across_short_rows else 4)
+    if 2 * sum(costs[n] for n in parts if isinstance(n.op, Gather)) > cost > _LIGHT:
+        widest = native * 4  # each step of a search waits for the last, so only other lanes can overlap it
     reductions = {node: node.op for node in group.members if isinstance(node.op, Reduce)}
     welford = any(REDUCTIONS[op.name].settles for op in reductions.values())
     if welford:  # its state fills the registers, so a vector is just a cache line

@@ -64,6 +64,11 @@ class Memory:
             if a.step < 0:
                 return self._reverse(self.load(self._reversed(a, a.step)))
             return self._read(a) if a.step == 1 else self._load_spaced(a, a.step)
+        if isinstance(a.step, Value) and not a.mask:
+            # Sorted data often picks one element for all lanes, and the test is cheap beside a gather.
+            differ = b.any(b.binary("icmp ne", a.step, b.shuffle([0], a.step)))
+            first = replace(a, pointer=self._pointer(a, 0), step=0)
+            return b.branch(differ, lambda: self._gather(a), lambda: self.load(first))
         return self._gather(a)
 
     def store(self, a: Access, x: Value) -> None:
