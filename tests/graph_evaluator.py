@@ -64,7 +64,7 @@ def _value(node, args, sizes):
             *indices, values, result = *args[:-1], args[-1].copy()
             rows = np.moveaxis(result, axes, range(len(axes)))
             for *at, value in zip(*indices, values, strict=True):
-                if all(0 <= i < n for i, n in zip(at, rows.shape, strict=False)):
+                if all(-n <= int(i) < n for i, n in zip(at, rows.shape, strict=False)):
                     old = rows[*at]
                     rows[*at] = (
                         np.asarray(getattr(np, ufunc)(old, value)).astype(old.dtype) if ufunc else value

@@ -52,6 +52,22 @@ def test_gives_what_numpy_gives(fn):
     assert agree(fn, TABLE, ROWS, np.where(abs(IDS) > 36, 0, IDS), how=compiled)
 
 
+def test_vectors_that_pick_one_element_beside_those_that_pick_several():
+    index = np.concatenate([np.arange(37).repeat(70), IDS])
+    assert agree(lambda t, i: (t[i], (t > 0)[i], t[::-1][i]), guarded(TABLE), index, how=compiled)
+
+
+@pytest.mark.host
+def test_the_simulator_gives_the_same():
+    def fn(x, i, v):
+        np.add.at(x, i, v.cumsum(0))
+        y = x[i] * 2
+        y[i, 1] = np.interp(v[:, 0], np.arange(40.0), np.arange(40.0) ** 2)
+        return y
+
+    mutation.agree(fn, lambda: (ROWS.round()[::-1, 1::2], *arguments()[1:]), strict(fn).on("sim"))
+
+
 def test_arithmetic_and_the_bounds_check_share_the_kernel_of_the_gather():
     def fn(table, index, y):
         return table[index // 2] * 2 + y
@@ -179,6 +195,15 @@ def arguments():
         np.fill_diagonal(x, 0); np.put(v, i, x[1])
         x[i] = v; x[i * 2] = 0
         x[i] = v; return v[i * 9]
+        np.add.at(x, i, v); np.add.at(x, i, v)
+        x[i[:37]] = x[::-1]
+        i[i] = i[::-1]
+        x[i] = v; v *= 2; i += 1
+        v += 1; x[i.astype("i1")] = v; x[i.astype("u8"), 0] = 2
+        x[...] = x[i[:37]]
+        x[...] = x.cumsum(0)[::-1]; v[...] = v.cumsum(1)
+        x += x[i[:37]]; i[...] = i[i]
+        y = x[i]; x *= 2; return y, x[i]
         """,
         "x, i, v",
     ),
@@ -188,7 +213,7 @@ def test_assignments(fn):
     mutation.agree(fn, lambda: (ROWS.round()[::-1, 1::2], *arguments()[1:]))
 
 
-@pytest.mark.parametrize("bad", [37, -38, 2**40, -(2**63)])
+@pytest.mark.parametrize("bad", [37, -38, 2**40, 2**62, -(2**63)])
 def test_no_assignment_reaches_outside_or_outlasts_an_error(bad):
     def fn(x, i, v):
         x[i] = v
@@ -198,6 +223,15 @@ def test_no_assignment_reaches_outside_or_outlasts_an_error(bad):
     with pytest.raises(IndexError, match="out of bounds"):
         strict(fn)(x, index, values)
     np.testing.assert_array_equal(x, before)
+    with pytest.raises(IndexError, match="out of bounds"):
+        strict(lambda x, i, v: fn(y := x * 2, i, v) or y)(x, index, values)
+
+
+def test_values_that_share_memory_with_the_target_are_read_first():
+    def fn(x, i, v):
+        x[i] = v
+
+    mutation.agree(fn, lambda: (x := np.arange(200.0), IDS % 37 + 40, x[10:111]))
 
 
 def test_a_few_indices_into_an_argument_copy_none_of_it():

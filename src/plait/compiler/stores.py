@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from plait.auto.in_place import Region, reads_of, stored_in
 from plait.auto.partition import Partition
 from plait.auto.segment import Segment
 from plait.base.sizes import dense_strides
-from plait.graph.ir import Call, Cast, Graph, Input, Library, Node, Output, Scatter, call_of
+from plait.graph.ir import Cast, Graph, Input, Library, Node, Output, call_of
 from plait.graph.stores import Store
 from plait.library.fusions import is_product
 
 _COPY = "it stores into an argument whose old values were needed until now"
+_SAVE = "it keeps old values of an argument for a later scatter"
 _SCATTER = "it changes an argument in place, once no check can fail"
 
 
@@ -49,29 +50,39 @@ def place_stores(
             stored_in(step, step.outputs.index(node), region, on_gpu) if packed or not readers[node] else None
         )
 
+    spoilt = {*parts.inputs} if last else {parts.inputs[store.input] for store in stores}
+    saves: list[Segment] = []
     for store in stores:
         node, outputs[store.output] = outputs[store.output], parts.inputs[store.input]
-        shape = node.shape if store.scatter is None else store.shape
-        region = Region.of(parts.inputs[store.input], store.offset, shape, store.strides)
-        if store.scatter is not None:
-            operands = parts.outputs[store.output - len(store.scatter.axes) : store.output + 1]
-            final.append(_scatter(store.scatter, operands, region))
-            node = final[-1].outputs[0]
+        region = Region.of(parts.inputs[store.input], store.offset, node.shape, store.strides)
+        if store.scattered:
+            copies, scatter = _scatter(steps[makers[node]], region, spoilt)
+            saves += copies
+            final.append(scatter)
         elif (direct := directly(node, region)) is None:
             final.append(_copy(node, parts.orders[node], region))
             node = final[-1].outputs[0]
         else:
             steps[makers[node]] = direct
         placed[node] = region
-    return replace(parts, steps=(*steps, *final), outputs=tuple(outputs)), placed
+    moved = {makers[parts.outputs[store.output]] for store in stores if store.scattered}
+    kept = [step for k, step in enumerate(steps) if k not in moved]
+    return replace(parts, steps=(*saves, *kept, *final), outputs=tuple(outputs)), placed
 
 
-def _scatter(routine: Scatter, operands: tuple[Node, ...], region: Region) -> Segment:
-    args = tuple(replace(node, op=Input(dense_strides(node.shape)), args=()) for node in operands)
-    kind = region.shape, region.input.dtype
-    call = Node(Call(routine, (kind,)), args, *kind, operands[-1].line)
-    fusion = Graph(args, (*args, call), (Output(call, tuple(range(len(region.shape))), region.strides),))
-    return Segment(fusion, operands, (call,), _SCATTER, (0,) * len(args))
+def _scatter(step: Segment, region: Region, spoilt: Set[Node]) -> tuple[list[Segment], Segment]:
+    """Copies of what it reads of arrays that will be `spoilt`, and the scatter from those into the region."""
+    (output,), args = step.fusion.outputs, list(step.fusion.inputs)
+    inputs, offsets, saves = list(step.inputs), list(step.offsets), []
+    for k, arg in enumerate(step.fusion.inputs):
+        if inputs[k] in spoilt:
+            copy = replace(arg, op=Cast(), args=(arg,))
+            fusion = Graph((arg,), (arg, copy), (Output(copy, tuple(range(len(arg.shape)))),))
+            saves.append(Segment(fusion, (inputs[k],), (copy,), _SAVE, (offsets[k],)))
+            args[k], inputs[k], offsets[k] = replace(arg, op=Input(dense_strides(arg.shape))), copy, 0
+    call = replace(output.node, args=tuple(args))
+    fusion = Graph(call.args, (*args, call), (Output(call, output.order, region.strides),))
+    return saves, Segment(fusion, tuple(inputs), step.outputs, _SCATTER, tuple(offsets))
 
 
 def _copy(node: Node, order: tuple[int, ...], region: Region) -> Segment:

@@ -160,15 +160,18 @@ class Native:
 
 @dataclass(frozen=True, slots=True)
 class Scatter:
-    """Updates its result at indices, in their order. One that is outside changes nothing.
+    """Updates its result at indices, in their order. Negative ones count from the end.
 
-    It takes an int64 vector for each of `axes`, and values whose first axis is as long, and whose others are
-    the result's others. With a `ufunc`, that is applied to the old element and the value.
+    It takes an integer vector for each of `axes`, and values whose first axis is as long, and whose others
+    are the result's others. With a `ufunc`, that is applied to the old element and the value. If a bool
+    follows the values, and is true, nothing is changed. An index out of bounds may change any element of the
+    result, but no other memory.
     """
 
     name: str
     axes: tuple[int, ...]
     ufunc: str | None = None
+    turn: int = 0  # keeps equal updates of an argument apart
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from plait.base.sizes import Shape, Size
-from plait.graph.ir import Scatter
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +18,5 @@ class Store:
     input: int
     offset: Size
     strides: Shape
-    scatter: Scatter | None = None
-    """Then the output is its values, and those just before are its indices. Such stores keep their order."""
-    shape: Shape = ()  # of a scatter's window
+    scattered: bool = False
+    """Then the output is a `Scatter`, which starts from the window. Such stores keep their order."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from plait.base.sizes import Shape, Size, dot
-from plait.graph.ir import Node, Output
+from plait.graph.ir import Call, Node, Output
 from plait.graph.stores import Store
 from plait.trace.boxes import contains, hull, volume
 from plait.trace.elementwise import apply
@@ -43,15 +44,13 @@ def _scatters(
     tracer: Tracer, memory: Memory, argument: int, failed: Node | None, outputs: list[Output]
 ) -> Iterator[Store]:
     """An argument that was changed only at indices is not copied: those writes are made last, in place."""
-    resolve = tracer.assume.resolve_all
-    for step, routine, (first, *others), values in memory.scattered:
-        if failed is not None:
-            first = apply(tracer, "where", failed, tracer.node(-1, first.dtype), first)
-        outputs += [Output(node, tuple(range(len(node.shape)))) for node in (first, *others, values)]
-        offset, view = tracer.assume.resolve(step.offset if step else 0), step or memory
-        yield Store(
-            len(outputs) - 1, argument, offset, resolve(view.strides), routine, resolve(view.node.shape)
-        )
+    for step, routine, operands in memory.scattered:
+        (offset, shape, strides), dtype = memory.place(step), memory.node.dtype
+        call = Call(replace(routine, turn=len(outputs)), ((shape, dtype),))
+        node = tracer.emit(call, operands if failed is None else (*operands, failed), shape, dtype)
+        place = tracer.assume.resolve(offset), tracer.assume.resolve_all(strides)
+        yield Store(len(outputs), argument, *place, scattered=True)
+        outputs.append(Output(node, tuple(range(len(shape)))))
 
 
 def _windows(tracer: Tracer, memory: Memory) -> Iterator[tuple[Node, Node, Size, Shape]]:

@@ -40,8 +40,7 @@ class Scattered(NamedTuple):
 
     step: Step | None
     routine: ir.Scatter
-    indices: tuple[Node, ...]
-    values: Node
+    operands: tuple[Node, ...]
 
 
 @dataclass(eq=False, slots=True)

@@ -54,6 +54,8 @@ def put_selected(selection: Selection, value: Node, ufunc: str | None = None, gi
     if not all(tracer.assume.at_most(1, extent) for extent in (*rows.shape, *view.extents)):
         return
     require_whole_graph(tracer, "assigning at an array of indices")
+    # The kernel wraps indices itself, so those that are in memory need no copy.
+    positions |= {axis: at.node for axis, at in selection.indices.items() if isinstance(at, Traced)}
     flat = [
         reshaped(tracer, _transposed(tracer, fill(tracer, at, picked), walk), rows.shape[:1])
         for at in positions.values()
@@ -62,7 +64,7 @@ def put_selected(selection: Selection, value: Node, ufunc: str | None = None, gi
     call = ir.Call(routine, ((view.extents, view.dtype),), 0, (0,))
     store(view, tracer.emit(call, (*flat, rows, view.node), view.extents, view.dtype))
     if view.memory is not None:
-        view.memory.scattered.append(Scattered(view.step, routine, tuple(flat), rows))
+        view.memory.scattered.append(Scattered(view.step, routine, (*flat, rows)))
 
 
 def _as_slices(selection: Selection, rows: Node, walk: tuple[int, ...]) -> bool:
