@@ -129,6 +129,50 @@ def view(rng, x, exact):
     ])  # fmt: skip
 
 
+def positions(x, extent):
+    """Indices from -extent to extent - 1. Nothing is valid for an empty axis."""
+    if not extent:
+        raise IndexError
+    return convert(x, np.dtype("i4")) * 7 % (2 * extent) - extent
+
+
+def indexed(rng, x, exact):
+    """Gathers, scans and scatters, at indices that are made from the data."""
+    k, count, mode = rng.randrange(max(x.ndim, 1)), rng.choice([1, 3, 8, 21]), rng.choice(["wrap", "clip"])
+    before, running = (slice(None),) * k, rng.choice([np.maximum, np.fmin, np.logical_xor])
+    ufunc, constant = (
+        rng.choice([np.add, np.subtract, np.bitwise_xor]),
+        [rng.randint(-2, 1) for _ in range(count)],
+    )
+
+    def few(y, extent):
+        return positions(y.ravel()[:count], extent)
+
+    def assign(x, y, z):
+        x, key = x.copy(), (*before, few(y, x.shape[k]))
+        x[key] = np.flip(x[key], k) + x.dtype.type(1)
+        return x
+
+    def update(x, y, z):
+        x, key = whole(x).copy(), (*before, few(y, x.shape[k]))
+        ufunc.at(x, key, x[key])
+        return x
+
+    return rng.choice([
+        lambda x, y, z: x[(*before, few(y, x.shape[k]))],
+        lambda x, y, z: x[(*before, constant)],
+        lambda x, y, z: x.ravel()[positions(y, x.size)],
+        lambda x, y, z: x[few(y, x.shape[0])[:, None], ..., None, few(z, x.shape[-1])],
+        lambda x, y, z: np.take(x, few(y, 40), k, mode=mode),
+        lambda x, y, z: np.take_along_axis(x, positions(x, x.shape[k]), k),
+        lambda x, y, z: unsigned_zero(np.cumsum(whole(x), k)),
+        lambda x, y, z: unsigned_zero(np.cumsum(whole(x))),
+        lambda x, y, z: unsigned_zero(running.accumulate(x, k)),
+        assign,
+        update,
+    ])  # fmt: skip
+
+
 def array(seed, shape, dtype, layout, writeable=False):
     """Values with ties, zeros and a few NaNs and infinities, against a guard page."""
     rng = np.random.default_rng(seed)
@@ -180,7 +224,9 @@ class Program:
         return run
 
 
-def random_program(rng, exact=True):
+def random_program(rng, exact=True, indexing=True):
+    kinds = [pointwise, pointwise, reduction, view]
+    kinds += [*kinds, indexed] if indexing else []
     extents = [rng.choice(EXTENTS) for _ in range(rng.randint(1, 4))]
     for _ in range(rng.choice([0, 1, 1, 2])):
         extents[rng.randrange(len(extents))] = rng.choice(LONG_EXTENTS)
@@ -201,7 +247,7 @@ def random_program(rng, exact=True):
             max(len(values) - rng.choice([1, 1, 1, 2, 3]), 0),
             *(rng.randrange(len(values)) for _ in "yz"),
         )
-        step = rng.choice([pointwise, pointwise, reduction, view])(rng, values[picks[0]], exact)
+        step = rng.choice(kinds)(rng, values[picks[0]], exact)
         if (
             math.prod(map(max, zip(*[((1,) * 8 + values[k].shape)[-8:] for k in picks], strict=True)))
             > 8 * MOST_ELEMENTS
@@ -259,6 +305,10 @@ def window(rng, shape):
 def statement(rng):
     """It takes two arrays of one shape and the list of all values, and may change the first."""
     axis = rng.choice([None, 0, -1])
+
+    def rows(y):
+        return positions(y[(slice(None), *[0] * (y.ndim - 1))], y.shape[0] if y.ndim else 0)
+
     return rng.choice([
         lambda x, y, values: x.__setitem__(..., y),
         lambda x, y, values: x.__setitem__(..., 3),
@@ -269,6 +319,11 @@ def statement(rng):
         lambda x, y, values: x.__isub__(y.max(axis, keepdims=True)),
         lambda x, y, values: x.__setitem__(x > y, 1),
         lambda x, y, values: x.__setitem__(..., x // 3 // (y | 1) // 5 + y),  # dear enough to be stored
+        lambda x, y, values: x.__setitem__(..., y[rows(x)]),
+        lambda x, y, values: x.__setitem__(rows(y), y),
+        lambda x, y, values: np.add.at(x, rows(y), y),
+        lambda x, y, values: x.__iadd__(y.cumsum(axis or 0, x.dtype)),
+        lambda x, y, values: values.append(x[rows(y)]),
         lambda x, y, values: values.append(x),
         lambda x, y, values: values.append(np.asarray(x + y)),
         lambda x, y, values: values.append(np.asarray(x.sum(axis, x.dtype))),

@@ -161,7 +161,7 @@ def test_a_script_names_extents_that_none_of_its_inputs_has():
 
 def check_scripts(number):
     """Every kernel's script runs, and computes what the kernel does. Returns how many there were."""
-    program = random_program(random.Random(number), exact=number % 3 == 0)
+    program = random_program(random.Random(number), exact=number % 3 == 0, indexing=False)
     arguments = program.arguments()
     specs = run_time_specs(arguments) if number % 2 else arguments
     with mock.patch("plait.compiler.explain.format_script", wraps=format_script) as spy:
