@@ -81,6 +81,8 @@ def _relatives(op, args, kwargs):
         yield Call(aten.arange.default, args[1:2], kwargs)
     if name in ("any", "all"):
         yield Call(op.overloadpacket.default, args[:1], {})
+    if op is aten._to_copy.default and "dtype" in kwargs and args[0].is_contiguous():
+        yield Call(torch.ops.prims.convert_element_type.default, (args[0], kwargs["dtype"]), {})
     if op is aten.view.default:
         yield Call(aten._unsafe_view.default, args, kwargs)
     if op is aten._native_batch_norm_legit.default:

@@ -19,7 +19,7 @@ from plait.pytorch import report as reporting
 from plait.pytorch.cutting import Cut, cut
 from plait.pytorch.metadata import SYMBOLIC, TORCH_DTYPES, value_of
 from plait.pytorch.region import Region
-from plait.pytorch.report import Report
+from plait.pytorch.report import Report, warn_of_failure
 from plait.pytorch.translate import Translator
 from plait.runtime.addressed import evaluator
 
@@ -73,10 +73,12 @@ def compile_aten(
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of the graph's inputs. It empties the list, so that each can be freed early."""
     translator, report = Translator(module.graph, target), Report(kind)
-    steps = cut(module.graph, translator)
+    steps = [
+        made for step in cut(module.graph, translator) for made in _built(step, translator, report, strict)
+    ]
     for step in steps:
-        if isinstance(step, Cut):
-            work = [node for node in step.nodes if node.target is not operator.getitem]
+        if isinstance(step, Region):
+            work = [node for node in step.cut.nodes if node.target is not operator.getitem]
             report.fused.update(str(node.target) for node in work)
         elif (step.target is not operator.getitem and not isinstance(value_of(step), SYMBOLIC)) or hasattr(
             step.target, "_schema"
@@ -85,7 +87,7 @@ def compile_aten(
     if strict and report.left:
         name, reason = next(iter(report.left))
         raise TraceError(f"{name} would be left to PyTorch: {reason}", None, 'Leave out the option "strict".')
-    forward = fx.GraphModule(module, _assembled(module.graph, steps, translator, report)).forward
+    forward = fx.GraphModule(module, _assembled(module.graph, steps, translator)).forward
     reporting.recent.append(report)
     reporting.log.info("%s", report)
 
@@ -96,9 +98,24 @@ def compile_aten(
     return run
 
 
-def _assembled(
-    old: fx.Graph, steps: Sequence[Cut | fx.Node], translator: Translator, report: Report
-) -> fx.Graph:
+def _built(
+    step: Cut | fx.Node, translator: Translator, report: Report, strict: bool
+) -> Sequence[Region | fx.Node]:
+    """A region that fails to compile gives its operations back to PyTorch."""
+    if not isinstance(step, Cut):
+        return [step]
+    try:
+        return [Region(step, translator, report)]
+    except Exception as error:
+        if strict:
+            raise
+        reason = warn_of_failure(error)
+    work = [node for node in step.nodes if not translator.taken[node].view]
+    translator.left |= dict.fromkeys(work, reason)
+    return work
+
+
+def _assembled(old: fx.Graph, steps: Sequence[Region | fx.Node], translator: Translator) -> fx.Graph:
     graph, metadata = fx.Graph(), translator.metadata
     given = graph.placeholder("inputs")
     inputs = old.find_nodes(op="placeholder")
@@ -127,12 +144,10 @@ def _assembled(
         return graph.call_function(torch.tensor, (value(node),), options)
 
     for step in steps:
-        if isinstance(step, Cut):
-            region = Region(step, translator, report)
-            call = graph.call_function(_named(region, region.name), (list(map(tensor, step.inputs)), sizes))
-            new |= {
-                node: graph.call_function(operator.getitem, (call, k)) for k, node in enumerate(step.outputs)
-            }
+        if isinstance(step, Region):
+            call = graph.call_function(_named(step, step.name), (list(map(tensor, step.cut.inputs)), sizes))
+            for k, node in enumerate(step.cut.outputs):
+                new[node] = graph.call_function(operator.getitem, (call, k))
         else:
             value(step)
     graph.output(fx.node.map_arg(old.output_node().args[0], value))

@@ -9,7 +9,7 @@ import numpy as np
 from plait.base.dtypes import BOOL, F64, I32
 from plait.pytorch.metadata import Unsupported
 from plait.pytorch.pointwise import scaled
-from plait.pytorch.reductions import softmax
+from plait.pytorch.reductions import behind_reshapes, softmax
 from plait.pytorch.table import Op, known, row
 
 
@@ -17,7 +17,19 @@ from plait.pytorch.table import Op, known, row
 def matmul(op: Op, a: Any, b: Any) -> Any:
     if not a.dtype == b.dtype == op.dtype != BOOL:
         raise Unsupported("its factors have dtypes that PyTorch does not multiply")
-    return op.widened(a) @ op.widened(b)
+    plain, mask = op.guarded.get(behind_reshapes(a.node), (None, None))
+    if plain is None or plain.extents[-1:] != a.extents[-1:] or min(a.ndim, b.ndim) < 2:
+        return op.widened(a) @ op.widened(b)
+    # The guard for rows that see no key moves past the product, which leaves the pattern of attention.
+    result = op.reshaped(plain, a.extents) @ b
+    if mask is None:
+        return result
+    blind = op.stretched(_sees_nothing(mask), (*plain.extents[:-1], 1))
+    return np.where(op.reshaped(blind, (*a.extents[:-1], 1)), 0, result)
+
+
+def _sees_nothing(mask: Any) -> Any:
+    return (mask.max(-1, keepdims=True) if mask.ndim else mask) == -np.inf
 
 
 @row("addmm baddbmm addmv")
@@ -51,7 +63,7 @@ def attention(op: Op, q: Any, k: Any, v: Any, mask: Any, dropout: Any, causal: b
         mask = None if mask is None else np.where(seen, mask, -np.inf)
     result = softmax(scores, (4,)) @ v
     if mask is not None:
-        result = np.where(mask.max(-1, keepdims=True) == -np.inf, 0, result)
+        result = np.where(_sees_nothing(mask), 0, result)
     return op.reshaped(result, (batch, heads, queries, v.extents[-1])), *op.results[1:]
 
 

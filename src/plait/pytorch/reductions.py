@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F64
+from plait.base.dtypes import BOOL, F64, I64
 from plait.base.sizes import product
+from plait.graph import ir
 from plait.pytorch.metadata import Unsupported
 from plait.pytorch.table import Op, axes_of, known, row
+
+_MEAN = 1  # among ATen's reductions of a loss
 
 
 def _reduced(op: Op, function: Callable[..., Any], x: Any, dim: Any) -> Any:
@@ -102,7 +105,18 @@ row("_softmax")(lambda op, x, dim, half_to_float: softmax(op.promoted(x), axes_o
 def safe_softmax(op: Op, x: Any, dim: Any, dtype: Any = None) -> Any:
     """A row that is masked throughout gives zeros."""
     x, axes = op.promoted(x), axes_of(x, dim)
-    return np.where(x.max(axes, keepdims=True) == -np.inf, 0, softmax(x, axes))
+    plain = softmax(x, axes)
+    result = np.where(x.max(axes, keepdims=True) == -np.inf, 0, plain)
+    scores, mask = x.node.args if x.node.op == ir.Map("add") else (x.node, None)
+    if axes == (x.ndim - 1,) and isinstance(behind_reshapes(scores).op, ir.Contract):
+        op.guarded[op.cast(result, x.dtype).node] = plain, mask and op.array(mask)
+    return result
+
+
+def behind_reshapes(node: ir.Node) -> ir.Node:
+    while isinstance(node.op, ir.Reshape):
+        node = node.args[0]
+    return node
 
 
 @row("_log_softmax")
@@ -110,6 +124,18 @@ def log_softmax(op: Op, x: Any, dim: Any, half_to_float: bool) -> Any:
     x, axes = op.promoted(x), axes_of(x, dim)
     shifted = x - x.max(axes, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+
+
+@row("nll_loss_backward")
+def nll_loss_backward(
+    op: Op, grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: Any, total_weight: Any
+) -> Any:
+    """PyTorch's decomposition scatters. The forward pass has checked the targets."""
+    classes, target = x.extents[-1], op.along(op.cast(target, I64), 0, x.ndim)
+    grad = -op.along(op.promoted(grad), 0, x.ndim)
+    grad = grad / op.promoted(total_weight) if reduction == _MEAN else grad
+    grad = grad if weight is None else grad * op.promoted(weight)
+    return np.where((op.positions(classes) == target) & (target != op.cast(ignored, I64)), grad, 0)
 
 
 def _normalised(op: Op, x: Any, axes: tuple[int, ...], eps: Any) -> tuple[Any, Any, Any]:

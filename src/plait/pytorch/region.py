@@ -23,7 +23,7 @@ from plait.driver.arrays import DeviceArray
 from plait.driver.libraries import TORCH
 from plait.pytorch.cutting import Cut
 from plait.pytorch.metadata import SYMBOLIC, TORCH_DTYPES, Layout, value_of
-from plait.pytorch.report import Report
+from plait.pytorch.report import Report, warn_of_failure
 from plait.pytorch.translate import Translator
 from plait.runtime.addressed import AddressedPlan, evaluator, is_native
 from plait.runtime.launch import runner_on
@@ -83,7 +83,11 @@ class Region:
             groups = _refined(program.groups, dict(zip(self.symbols, sizes, strict=True)))
             if groups == program.groups:
                 return None
-            self._program = program = _Program(self, groups)
+            try:
+                self._program = program = _Program(self, groups)
+            except Exception as error:
+                warn_of_failure(error)
+                return None
             if not program.holds(sizes):
                 return None
         return program.bind(sizes)

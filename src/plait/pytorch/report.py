@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from plait.base.errors import FallbackWarning
 from plait.compiler import Compiled
 
 log = logging.getLogger("plait.pytorch")
@@ -52,6 +54,13 @@ class Report:
         lines += [f"  left: {name} x{count}: {reason}" for (name, reason), count in self.left.most_common()]
         lines += [f"  run again by PyTorch x{count}: {reason}" for reason, count in self.reruns.items()]
         return "\n".join(lines)
+
+
+def warn_of_failure(error: Exception) -> str:
+    """It gives the reason for the report. Unlike an operation that has no translation, this is unforeseen."""
+    reason = f"its region failed to compile ({type(error).__name__}: {error})"
+    warnings.warn(f"a part of the model runs in PyTorch: {reason}", FallbackWarning, stacklevel=2)
+    return reason
 
 
 recent: deque[Report] = deque(maxlen=64)

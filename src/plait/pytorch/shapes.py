@@ -8,12 +8,13 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 
 from plait.base.dtypes import F64, FLOATS, I32, I64
 from plait.base.sizes import Size
 from plait.graph import ir
 from plait.pytorch.metadata import Unsupported
-from plait.pytorch.table import Op, axis_of, known, row
+from plait.pytorch.table import TABLE, Op, axis_of, known, row
 from plait.trace import Traced
 
 
@@ -35,6 +36,7 @@ def to_copy(op: Op, x: Any, **options: Any) -> Any:
     return x
 
 
+TABLE[torch.ops.prims.convert_element_type.default] = lambda op, x, dtype: to_copy(op, x)
 row("copy")(lambda op, x, source, non_blocking=False: to_copy(op, source))
 
 

@@ -64,12 +64,17 @@ def axes_of(x: Any, dims: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Op:
-    """One operation that is being traced. `results` has None for those that nothing uses."""
+    """One operation that is being traced. `results` has None for those that nothing uses.
+
+    The other fields are shared by a region. `guarded` has, for the weights of an attention that PyTorch has
+    dissolved, the plain softmax and the mask that was added to its scores.
+    """
 
     tracer: Tracer
     results: Sequence[Layout | None]
     examples: Mapping[Symbol, int]
     failures: list[Any] = field(default_factory=list)
+    guarded: dict[ir.Node, tuple[Any, Any]] = field(default_factory=dict)
     _ranges: dict[tuple[Size, DType], Any] = field(default_factory=dict)
 
     @property

@@ -15,7 +15,7 @@ from torch import fx
 from plait.base.dag import postorder
 from plait.base.dtypes import BOOL, F64, I64
 from plait.base.errors import DeviceError, TraceError
-from plait.base.sizes import Symbol
+from plait.base.sizes import Symbol, dense_strides
 from plait.base.source import without_lines
 from plait.graph import ir
 from plait.pytorch import pointwise, products, reductions, shapes  # noqa: F401 (they register rows)
@@ -35,6 +35,12 @@ class Taken:
     reads: tuple[fx.Node, ...]
     device: torch.device
     view: bool
+
+
+def _computes(node: fx.Node) -> bool:
+    """Whether the table has it, and it is no view."""
+    target: Any = node.target
+    return target in TABLE and not target.is_view and target is not torch.ops.aten._unsafe_view.default
 
 
 class Translator:
@@ -61,11 +67,15 @@ class Translator:
             return Layout((), (), _NUMBERS[type(value)], _HOST, ())
         if not isinstance(value, torch.Tensor):
             raise Unsupported("it has an argument that is neither a tensor nor a number")
-        return self.metadata.layout(value)
+        layout = self.metadata.layout(value)
+        if layout.order is None and all(map(_computes, (node, *node.users))):
+            # As for a store into a slice: it has the slice's strides, which none of its readers can show.
+            return layout._replace(strides=dense_strides(layout.shape), order=tuple(range(value.ndim)))
+        return layout
 
     def _results(self, node: fx.Node) -> list[Layout | None]:
         if isinstance(values := value_of(node), torch.Tensor):
-            return [self.metadata.layout(values)]
+            return [self.layout(node)]
         users = [user for user in node.users if user.users]
         if not users or any(user.target is not operator.getitem for user in users):
             raise Unsupported("its results are not used one by one")
@@ -82,7 +92,7 @@ class Translator:
             raise Unsupported("it has no translation")
         results, operands = self._results(node), self._operands(node)
         layouts, made = list(map(self.layout, operands)), list(filter(None, results))
-        view = node.target.is_view or node.target is torch.ops.aten._unsafe_view.default  # type: ignore[union-attr]
+        view = not _computes(node)
         if any(0 in each.shape for each in made):
             raise Unsupported("its result is empty")
         if not view and any(each.order is None for each in made):
