@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
+from plait.base.source import printable
+
 
 class Event(NamedTuple):
     """`kind` is trace, compile, launch, run, wait, kernel or library. Times are `time.monotonic_ns`."""
@@ -51,5 +53,5 @@ def name_kernel(loaded: Any, name: str) -> None:
 
 def name_of(function: Any) -> str:
     if (name := getattr(function, "__name__", None)) is not None:
-        return str(name)
-    return name_of(function.func) if isinstance(function, functools.partial) else type(function).__name__
+        return printable(str(name))
+    return name_of(function.func if isinstance(function, functools.partial) else type(function))

@@ -20,12 +20,17 @@ _LIBRARIES = (_PLAIT, os.path.dirname(np.__file__) + os.sep, threading.__file__)
 _COMMAND = _PLAIT + "cli" + os.sep  # it uses Plait as any program does
 
 
+def printable(name: str) -> str:
+    """With escapes for line breaks and the like, so that it can stand in a comment or on a terminal."""
+    return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
 class Line(NamedTuple):
     file: str
     number: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+        return f"{printable(os.path.basename(self.file))}:{self.number}"
 
     def quote(self) -> str:
         """The position, followed by the text there if the file can be read."""
