@@ -14,9 +14,11 @@ from plait.capture import arrays
 from plait.fuse import Fused
 from plait.streams import operators
 from plait.streams.dispatch import first_promise
+from plait.streams.host import leaves_of
 from plait.trace import current
 from plait.trace.dispatch import RULES, refuse
 
+_NUMPYS = np.ndarray.__array_function__
 _IN_PLACE = frozenset(
     function for name, function in vars(operator).items() if name[:3] == "__i" and name != "__invert__"
 )
@@ -34,13 +36,20 @@ class _Operation(Fused[..., Any]):
             raise refuse("a Tensor that a kernel or a Fusion has captured cannot be traced", "Pass it in.")
         if self._fusable or first_promise((args, kwargs)) is not None:
             return super()._dispatch(args, kwargs)
-        # Going past NumPy's dispatch, a Tensor in a container that is not looked into cannot lead back here.
-        return arrays.run_plain(
-            getattr(self.__wrapped__, "_implementation", self.__wrapped__), *args, **kwargs
-        )
+        function = self.__wrapped__
+        if not any(map(_overrides, leaves_of((args, kwargs)))):
+            # Past NumPy's dispatch, a Tensor in a container that is not looked into cannot lead back here.
+            function = getattr(function, "_implementation", function)
+        return arrays.run_plain(function, *args, **kwargs)
 
     def _give_up(self, error: TraceError) -> None:
         pass
+
+
+def _overrides(value: object) -> bool:
+    """Whether it is another library's array, which has its own version of NumPy's functions."""
+    own = getattr(type(value), "__array_function__", _NUMPYS)
+    return own is not _NUMPYS and not isinstance(value, operators.Operators)
 
 
 def _member(name: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -49,15 +49,20 @@ def _module(llvm_text: str, target: Target, optimise: bool) -> Iterator[tuple[An
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    """Puts small buffers in registers. LLVM's full pipeline doubles the time and gives no faster loops."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=1) as options,
         llvm.create_pass_builder(machine, options) as builder,
-        llvm.create_new_module_pass_manager() as passes,
     ):
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, builder)
+        _passes().run(module, builder)
+
+
+@cache  # llvmlite never frees one
+def _passes() -> Any:
+    """Put small buffers in registers. LLVM's full pipeline doubles the time and gives no faster loops."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 @cache

@@ -8,6 +8,8 @@ from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
+from plait.base.errors import DeviceError
+
 
 @dataclass(frozen=True)
 class Target:
@@ -58,9 +60,17 @@ def host_target() -> Target:
 
 @cache
 def _host(vector_bytes: int | None) -> Target:
-    triple, cpu, found = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    if not triple.startswith("x86_64"):
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    try:
+        found = dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        found = {}
+    if triple.startswith(("aarch64-", "arm64-")):
         level = NEON
+    elif not triple.startswith("x86_64"):
+        raise DeviceError(f"Plait generates code for x86-64 and 64-bit Arm, but this machine is {triple}")
+    elif not found:  # The processor's name would turn on extensions that the system may not have enabled.
+        return replace(SSE4, triple=triple)
     elif all(found.get(name) for name in _AVX512):
         level = AVX512
     else:

@@ -60,9 +60,13 @@ def opened(capsule: object) -> tuple[Any, bool]:
     """Its `DLTensor`, which is valid while the capsule lives, and whether that may be written."""
     name = _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
-    if name != b"dltensor_versioned":
+    if name == b"dltensor":
         return _Described.from_address(address), True
+    if name != b"dltensor_versioned":  # A consumer renames it, and may have freed what it points to.
+        raise BufferError(f"__dlpack__ must give a capsule that nobody has used, but gave one named {name!r}")
     managed = _Versioned.from_address(address)
+    if managed.version[0] != VERSION[0]:  # Whatever it was asked for. The other fields may lie elsewhere.
+        raise BufferError(f"the array speaks DLPack {managed.version[0]}, and Plait only {VERSION[0]}")
     return managed.tensor, not managed.flags & _READ_ONLY
 
 

@@ -43,7 +43,7 @@ def view(source: Any) -> Array:
         described.code = UINT
     try:
         array = np.from_dlpack(_Exported(capsule))
-    except RuntimeError as error:
+    except (RuntimeError, BufferError) as error:
         raise TypeError(f"a Tensor cannot hold values of dtype {getattr(source, 'dtype', '?')}") from error
     return array.view(BF16) if is_bfloat else array
 
@@ -54,6 +54,10 @@ class _Exported:
 
     def __dlpack__(self, /, **options: Any) -> Any:
         return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, number = opened(self._capsule)[0].device
+        return kind, number
 
 
 def export_from_gpu(

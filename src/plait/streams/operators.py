@@ -108,6 +108,8 @@ def _binary(function: Any, reflected: bool = False) -> Callable[[Any, Any], Any]
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS) and not hasattr(type(other), "__dlpack__"):
             return NotImplemented
+        if getattr(type(other), "__array_ufunc__", True) is None:  # it wants to be asked itself
+            return NotImplemented
         return fused_form(function)(other, self) if reflected else fused_form(function)(self, other)
 
     return method

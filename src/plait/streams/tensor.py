@@ -76,8 +76,15 @@ class Tensor(Operators):
         return export(self._array, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        array = self._array
-        return (capsules.CUDA, array.device.ordinal) if type(array) is DeviceArray else (capsules.HOST, 0)
+        if type(array := self._array) is DeviceArray:
+            return capsules.CUDA, array.device.ordinal
+        device: tuple[int, int] = array.__dlpack_device__()  # as in the capsule: it may be pinned memory
+        return device
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        is_bare = type(result) is np.ndarray and is_numeric(result.dtype)  # NumPy does not pass `like=` on
+        return tensor(result, self.device) if is_bare else result
 
     if not TYPE_CHECKING:  # or, without plait.mypy, NumPy's annotations would call np.exp(tensor) an ndarray
 
@@ -105,8 +112,8 @@ class Tensor(Operators):
 
     def _update(self, function: Callable[[Any, Any], Any], other: Any) -> Self:
         if type(self._array) is not DeviceArray or _has_promise(other):
-            operators.fused_form(function)(self, other)
-            return self
+            updated: Self = operators.fused_form(function)(self, other)
+            return updated  # another object if NumPy has deferred to the other operand
         result = operators.fused_form(getattr(operator, f"__{function.__name__[1:]}__"))(self, other)
         if result.shape != self.shape:
             raise ValueError(

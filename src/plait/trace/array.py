@@ -155,6 +155,7 @@ class Traced:
         return _call(function, RULES.get(function), self, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> object:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # it may refuse
         return self.tracer.namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
