@@ -17,7 +17,7 @@ from plait import launched
 from plait.base import events
 from plait.base.errors import PlaitError, TraceError
 from plait.base.sizes import Symbol
-from plait.base.source import Line
+from plait.base.source import Line, user_line
 from plait.capture import classes, trust
 from plait.capture.arrays import run_plain
 from plait.capture.guards import MISSING, Guards
@@ -34,15 +34,16 @@ from plait.streams.host import leaves_of
 from plait.streams.promise import TensorAsync
 from plait.streams.tensor import Tensor
 from plait.trace import Trace, Tracer
-from plait.trace.dispatch import OUTSIDE
+from plait.trace.dispatch import MOST_OPERATIONS, OUTSIDE
 
 Miss = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Recover = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
 
-MOST_OPERATIONS = 50_000
 _HERE = os.path.dirname(__file__) + os.sep
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _LIBRARY_ERRORS = (ValueError, IndexError, ArithmeticError)
+_TOO_DEEP = "the function's calls, or what it reads or returns, nest too deeply to be traced"
+_FLATTEN = "Use flat containers and loops, or raise the limit with sys.setrecursionlimit."
 _STAND_INS = ("Traced", "Number", "Local", "Opaque")
 
 
@@ -80,6 +81,8 @@ class Failure:
         places = list(traceback.walk_tb(self.error.__traceback__))
         if isinstance(self.error, TraceError):
             return _at_the_users_call(self.error, places)
+        if isinstance(self.error, RecursionError):
+            return TraceError(_TOO_DEEP, line_outside_libraries(reversed(places)) or user_line(), _FLATTEN)
         raised = f"{type(self.error).__name__}: {self.error}"
         error = TraceError(
             f"the function needs real values: on traced ones it raised {raised}",
@@ -190,9 +193,12 @@ def build(
 def _trace(
     mirror: Mirror, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Results] | Failure:
-    given, named = mirror.arguments(args, kwargs)
-    mirror.tracer.namespace = mirror.fixed(np)
-    stand_in = mirror.fixed(function)
+    try:
+        given, named = mirror.arguments(args, kwargs)
+        mirror.tracer.namespace = mirror.fixed(np)
+        stand_in = mirror.fixed(function)
+    except RecursionError:
+        raise TraceError(_TOO_DEEP, user_line(), _FLATTEN) from None
     try:
         results = Results(mirror, stand_in(*given, **named))
     except Exception as error:

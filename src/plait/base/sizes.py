@@ -15,6 +15,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Literal, TypeAlias
 
+MOST_AXES = 64  # NumPy's limit
 _PROOF_STEPS = 64
 _remember = lru_cache(maxsize=1 << 14)
 

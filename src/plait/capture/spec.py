@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 
 from plait.base.dtypes import SHORT_NAMES, DType
 from plait.base.errors import ShapeError
+from plait.base.sizes import MOST_AXES
 
-_MOST_AXES = 64  # NumPy's limit
 _DTYPES: dict[object, DType] = {
     key: dtype for dtype in SHORT_NAMES for key in (dtype, dtype.name, dtype.type)
 }
@@ -33,7 +33,7 @@ class Spec:
                 if type(extent) is not int or extent < 0:
                     break
             else:
-                if len(shape) <= _MOST_AXES:
+                if len(shape) <= MOST_AXES:
                     _set_shape(self, shape)
                     _set_dtype(self, known)
                     return
@@ -44,8 +44,8 @@ class Spec:
         if any(n is not None and n < 0 for n in extents):
             remedy = "Use None for an extent that is known only at run time."
             raise ShapeError(f"the shape {extents} has a negative extent", remedy=remedy)
-        if len(extents) > _MOST_AXES:
-            raise ShapeError(f"an array has at most {_MOST_AXES} axes, but the shape has {len(extents)}")
+        if len(extents) > MOST_AXES:
+            raise ShapeError(f"an array has at most {MOST_AXES} axes, but the shape has {len(extents)}")
         if dtype is None or np.dtype(dtype).newbyteorder("=") not in SHORT_NAMES:
             supported = ", ".join(map(str, SHORT_NAMES))
             raise TypeError(f"a Spec's dtype is one of {supported}, but got {dtype!r}")

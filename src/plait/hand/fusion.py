@@ -19,6 +19,7 @@ from plait.capture.spec import Spec
 from plait.graph.ir import Cast, Node, Reduce, SizeValue
 from plait.graph.printer import format_graph
 from plait.trace import Trace, Traced, Tracer
+from plait.trace.dispatch import MOST_OPERATIONS
 from plait.trace.number import Number, as_size
 
 Symbols = tuple[Symbol | None, ...]
@@ -38,6 +39,7 @@ class Definition:
 
 class _Recorder(Tracer):
     keeps_products = False  # so a product is a stage like any other sum
+    most_operations = MOST_OPERATIONS
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +52,7 @@ class _Recorder(Tracer):
                 if node in self.shown and self.shown[node]() is not value and value.memory is None:
                     value.node = self.emit(Cast(), (node,), node.shape, node.dtype)  # a copy is a stage too
                 self.shown.setdefault(value.node, weakref.ref(value))
-        return result
+        return super().recorded(result)
 
 
 class Fusion:

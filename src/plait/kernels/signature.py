@@ -14,7 +14,7 @@ import numpy as np
 from plait.base.dtypes import F64, DType
 from plait.base.errors import ShapeError, TraceError
 from plait.base.events import name_of
-from plait.base.sizes import Shape, Size
+from plait.base.sizes import MOST_AXES, Shape, Size
 from plait.base.source import user_line
 from plait.capture.spec import Spec
 from plait.lang.tracer import SIZE_LIMIT, KindError
@@ -64,7 +64,12 @@ def _parse(text: str) -> tuple[tuple[Axes, ...], ...]:
             'Name the sizes of each input and output, as in @plait.kernel("(m,k),(k,n)->(m,n)").',
         )
     arrays = ([re.findall(r"\w+", axes) for axes in re.findall(_ARRAY, side)] for side in found.groups())
-    return tuple(tuple(tuple(int(n) if n.isdigit() else n for n in axes) for axes in side) for side in arrays)
+    sides = tuple(
+        tuple(tuple(int(n) if n.isdigit() else n for n in axes) for axes in side) for side in arrays
+    )
+    if (most := max(len(axes) for side in sides for axes in side)) > MOST_AXES:
+        raise ShapeError(f"an array has at most {MOST_AXES} axes, but the signature has {most}", user_line())
+    return sides
 
 
 def _by_name(function: Any, skipped: int = 0) -> tuple[list[inspect.Parameter], bool]:

@@ -21,10 +21,14 @@ from plait.lang.vector import Vector, node_of, wrap
 from plait.loops.ir import Array, Pipeline
 from plait.tiles import ir
 from plait.tiles.rebuild import rebuilt
+from plait.trace.dispatch import MOST_OPERATIONS
 from plait.trace.elementwise import broadcast_shapes
 
 
 class Recorder(KernelTracer):
+    most_operations = MOST_OPERATIONS
+    shorter = "Python's loops are unrolled: write a long one with pl.for_loop."
+
     def __init__(self, grid: Shape) -> None:
         self.id_symbols = tuple(Symbol(f"program{axis}", 0, extent) for axis, extent in enumerate(grid))
         super().__init__(grid, tuple(symbol.size for symbol in self.id_symbols))

@@ -28,6 +28,7 @@ from plait.trace import Traced, Tracer, current
 LARGEST_TILE = 16 << 20  # bytes
 SIZE_LIMIT = 1 << 40  # of extents and strides, so that arithmetic on them provably fits in an int64
 TRIP_LIMIT = 1 << 50
+MOST_LEVELS = 64  # of loops and branches: every pass recurses into them
 CAST = "Use .astype(dtype) for a cast."
 
 _PURE = (
@@ -139,6 +140,9 @@ class KernelTracer(Tracer, ABC):
     def branches(self, name: str) -> Callable[[int], contextlib.AbstractContextManager[Scope]]:
         """For the next loop or cond, a way to enter each of its parts, any number of times."""
         outer, path, line = self.scope, self.next_path(), self.line
+        if len(outer.path) >= 2 * MOST_LEVELS:  # a place and a part for each
+            problem = f"loops and branches nest more than {MOST_LEVELS} deep, which is the limit of a kernel"
+            raise TraceError(problem, line, "Merge some loops, or choose between values with np.where.")
         outer.children += 1
 
         @contextlib.contextmanager
@@ -201,6 +205,7 @@ def active(what: str) -> KernelTracer:
             f"{what} is used outside a kernel", line, "Use it in a function under @plait.kernel(signature)."
         )
     tracer.line = line
+    tracer.count()
     return tracer
 
 

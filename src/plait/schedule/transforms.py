@@ -18,6 +18,8 @@ from plait.schedule.axes import Axis, Dim
 from plait.schedule.flow import Flow
 
 MAX_LANES = 1024
+MAX_STEPS = 80  # splits and merges, one upon another. Merging the axes of an array can take 63.
+MAX_PATHS = 128  # to the dimensions. Merging the parts of a split doubles them, and the size of every index.
 MAX_TILE = 1 << 30
 """Buffers are padded to whole tiles. With larger ones, their sizes and indices could overflow 64 bits."""
 
@@ -29,6 +31,15 @@ def _pins(flow: Flow, node: Node) -> Iterator[tuple[Node, int, int]]:
         yield sibling, nest.store, nest.compute_with
         for producer in flow.producers(sibling) if nest.has_loops else ():
             yield producer, flow[producer].store, flow[producer].compute_with
+
+
+def _is_tangled(origin: axes.Origin) -> bool:
+    level = [origin]
+    for _ in range(MAX_STEPS + 1):
+        level = [source for each in level for source in axes.sources(each)]
+        if not 0 < len(level) <= MAX_PATHS:
+            break
+    return bool(level)
 
 
 def set_axes(flow: Flow, node: Node, new: Sequence[Axis]) -> None:
@@ -45,6 +56,9 @@ def set_axes(flow: Flow, node: Node, new: Sequence[Axis]) -> None:
                 f"of {flow.describe(holder)}",
                 "Transform the axes before setting positions.",
             )
+    if any(_is_tangled(axis.origin) for axis in new[first:]):
+        problem = f"axis {first} would come of too many splits and merges"
+        raise flow.error(node, problem, "Start a new Schedule, and make each loop in a few steps.")
     if (tile := math.prod(axes.least_extent(axis.origin) for axis in new)) > MAX_TILE:
         problem = f"with axis {first} split so, its factors make a tile of {tile:,} elements"
         raise flow.error(node, f"{problem}, and the most is {MAX_TILE:,}")

@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[object, Callable[..., Any]] = {}
 """For a NumPy function or method, what records it. A rule takes the tracer and then NumPy's arguments."""
 
+MOST_OPERATIONS = 50_000
 OUTSIDE = "Do that outside the fused function, and pass the result in."
 NO_MUTATION = "Compute a new array instead, as in y = y + 1 or y = np.where(mask, value, y)."
 
@@ -67,11 +68,7 @@ def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **
     """Apply a rule. The nodes that it makes, and the mistakes that it finds, get the user's line."""
     check_owner(tracer)
     line = tracer.line = user_line()
-    if (count := next(tracer.operations)) > tracer.most_operations:
-        raise refuse(
-            f"the function runs more than {count - 1:,} operations, which is the limit of a trace",
-            "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside.",
-        )
+    tracer.count()
     if tracer.locals:
         args, kwargs = map_nested(tracer.present, (args, kwargs))
     try:

@@ -13,7 +13,7 @@ import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES, DType
 from plait.base.errors import TraceError
-from plait.base.sizes import Shape, Size, dense_strides, evaluate
+from plait.base.sizes import MOST_AXES, Shape, Size, dense_strides, evaluate
 from plait.base.source import Line, user_line
 from plait.graph import ir
 from plait.graph.ir import Graph, Node
@@ -43,6 +43,11 @@ def _convert(value: Any, dtype: DType) -> Any:
     return np.asarray(value).astype(dtype) if isinstance(value, np.generic) else np.asarray(value, dtype)
 
 
+def _has_a_say(kind: type) -> bool:
+    """Whether NumPy would ask this class what an operation gives, and not only for its values."""
+    return any(hasattr(kind, f"__array_{name}__") for name in ("priority", "wrap", "ufunc", "function"))
+
+
 def _keep_input() -> bool:
     raise refuse("this changes an input in place", NO_MUTATION)
 
@@ -56,10 +61,12 @@ class Tracer:
     """Records one call of a function, as a context manager."""
 
     keeps_products = True  # or else they are written out as multiplications and sums
+    most_operations = math.inf  # or MOST_OPERATIONS, where a user's loop could go on for ever
+    shorter = "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside."
     present = staticmethod(present)
 
     def __init__(self) -> None:
-        self.operations, self.most_operations = itertools.count(1), math.inf
+        self._operations = itertools.count(1)
         self.locals: weakref.WeakValueDictionary[int, Local] = weakref.WeakValueDictionary()  # by real array
         self.holds_numbers = False  # whether one went into an array, where its value cannot be asked for
         self.changed: dict[Memory, None] = {}  # the arguments that were written, in order
@@ -100,6 +107,8 @@ class Tracer:
 
         If `permit` lets it be written, the trace has `stores`.
         """
+        if len(self._sources) >= self.most_operations:
+            raise self._too_many("arrays and numbers to read", "Stack them into one array.")
         shape = tuple(shape)
         strides = dense_strides(shape) if strides is None else tuple(strides)
         self.line = user_line()
@@ -144,8 +153,18 @@ class Tracer:
 
     # The rest is for the rules.
 
+    def count(self) -> None:
+        """One more operation of the user's."""
+        if next(self._operations) > self.most_operations:
+            raise self._too_many("operations", self.shorter)
+
+    def _too_many(self, what: str, remedy: str) -> TraceError:
+        return refuse(f"there are more than {self.most_operations:,} {what}, the limit of a trace", remedy)
+
     def recorded(self, result: Any) -> Any:
         """Sees what each call of the user's returns."""
+        if type(result) is Traced and result.ndim > MOST_AXES:
+            raise ValueError(f"an array has at most {MOST_AXES} axes, but this would have {result.ndim}")
         return result
 
     def emit(self, op: ir.Operation, args: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
@@ -166,6 +185,8 @@ class Tracer:
             if type(x) is not Term
         ]
         key = (function, *[x if type(x) is Term else None for x in args], *spelled)
+        if len(self._terms) > self.most_operations:
+            raise self._too_many("operations on numbers", self.shorter)
         return self._terms.setdefault(key, Term(function, args))
 
     def extent(self, size: Size) -> int | Number:
@@ -199,7 +220,7 @@ class Tracer:
         elif hasattr(kind, "defers_traced"):
             value.unknown("this operation")
         elif kind is not int and kind is not float:
-            if not isinstance(value, int | float | complex | list | tuple | range):
+            if not isinstance(value, int | float | complex | list | tuple | range) or _has_a_say(kind):
                 getattr(value, "dtype", None)  # the stand-in for a captured object refuses in its own words
                 raise refuse(
                     f"an operand of type {kind.__name__} has no fused form",
