@@ -67,6 +67,10 @@ def check(function, args, fused=None, ulps=0):
     r = x[m].max(), x[m].min(initial=0), np.ptp(x[m]), np.count_nonzero(x[m] > 0), (x[m] > 8).any()
     r = x[m[..., 0]].min(0), x[:, m[0]].max(1, keepdims=True), np.extract(m, x).all()
     r = np.median(x[m]), np.percentile(y[m], [10, 90]), x[m].argmax()
+    k = m[..., 0]; x[k] = np.cumsum(np.flip(y[k], 1), axis=-1) + np.linalg.norm(x[k], np.inf, 1)[:, None]
+    k = m[0, :, 0]; x[0, k, 0] = np.sort(y[:, k], 0).argmax(2).argmin(0); r = np.logical_or.reduce(x[m] > 8)
+    k = m[..., 0]; a, b, c = x[k].T; y[k] = np.column_stack([b, a * c, a])
+    z = x + 1j * y; z[m] = 2j; z[:, m[0, :, 0]] = x[0, 0, 0]; z[m[..., 0], 1] = 0; r = z.real, z.imag
     x[m[:2]] = 1
     x[m[..., 0]] = [1, 2]
     x[m] = np.ones((1, 1))
@@ -139,6 +143,8 @@ def test_a_masked_update_is_one_kernel():
     r = x[m].size
     r = np.where(m)
     r = x[m][0]
+    r = np.cumsum(x[m[..., 0]], axis=0).sum()
+    r = sum(x[m[..., 0]])
     r = np.cumsum(x[m]).sum()
     v = x[x > 99]; r = (v + y[y > 99]).sum()
     k = x > 0; v = x[k]; x += 0; x[x > 0] = v

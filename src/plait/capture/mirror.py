@@ -27,6 +27,7 @@ from plait.capture.aliases import Aliases
 from plait.capture.copies import likeness
 from plait.capture.functions import Functions, is_copied
 from plait.capture.guards import MISSING, Guards, Source, same, same_items
+from plait.capture.records import records
 from plait.capture.spec import Spec
 from plait.capture.standins import Dict, List, Module, Type, opaque, unchanged
 from plait.capture.substitutes import Substitutes, has_substitute
@@ -272,6 +273,8 @@ class Mirror:
         if type(value) is np.ndarray and value.dtype in PART_OF and not self.overload:
             guards.require(f"{source.name}.dtype == {guards.name(value.dtype)}")
             return Complex(self._array(as_pairs(value), guards.step(source, "{1}({0})", as_pairs, item=True)))
+        if type(value) is np.ndarray and value.dtype.names and not self.overload:
+            return records(self, value, source)
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])

@@ -131,6 +131,8 @@ class Complex(Deferred):
                 order == "C" and not is_packed(self.held.layout, "C")
             )
             return self.astype(self.dtype if dtype is None else dtype, order, copy=copy)
+        if function is np.empty_like:
+            return np.zeros_like(*args, **options)
         if function is np.angle and len(args) == 1 and not options:
             return np.arctan2(self.imag, self.real)
         if function in (_PERMUTING | _RESHAPING) and args and args[0] is self and not self.scalar:
@@ -156,9 +158,10 @@ class Complex(Deferred):
     def __iter__(self) -> Iterator[Complex]:
         return (self[i] for i in range(len(self)))
 
-    def _key(self, key: Any) -> tuple[Any, ...]:
+    def _key(self, key: Any, masks: bool = False) -> tuple[Any, ...]:
         key = key if type(key) is tuple else (key,)
-        if any(part.dtype == bool for part in leaves(key) if isinstance(part, Traced | Deferred)):  # type: ignore[union-attr]
+        traced: list[Any] = [part for part in leaves(key) if isinstance(part, Traced | Deferred)]
+        if not masks and any(part.dtype == bool or type(part) is not Traced for part in traced):
             self.unknown("a mask")
         return (*key, *([] if any(part is ... for part in key) else [...]), slice(None))
 
@@ -178,7 +181,7 @@ class Complex(Deferred):
         else:
             real = self.tracer.lift(value).astype(PART_OF[self.dtype])
             pairs = np.stack([real, np.zeros_like(real)], -1)
-        self.held[self._key(key)] = pairs
+        self.held[self._key(key, masks=pairs.ndim == 1)] = pairs
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}[{', '.join(map(str, self.held.extents[:-1]))}]>"

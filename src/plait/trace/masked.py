@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -48,7 +48,15 @@ _OF_SAMPLES = {np.linalg.norm} | _named("""
 """)
 """Given vectors, these have results whose shapes do not depend on their length. They are library calls."""
 
-_FOLDS: dict[np.ufunc, Any] = {np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max}
+_ALONG_AN_AXIS = {np.linalg.norm} | _named("""
+    cumsum cumprod nancumsum nancumprod diff flip roll sort argsort argmin argmax median nanmedian
+""")
+"""Along another axis than the mask's, these treat each selected row alone, and raise for none."""
+
+_FOLDS: dict[np.ufunc, Any] = {
+    **{np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max},
+    **{np.logical_and: np.all, np.logical_or: np.any},
+}
 
 
 def varying(what: str) -> TraceError:
@@ -133,15 +141,18 @@ class Masked(Deferred):
                 return partial(
                     self.recorded, self.pointwise, lambda x, *a, **k: getattr(x, name)(*a, **k), self
                 )
-        if (function := getattr(np, name, None)) in _REDUCTIONS | _OF_SAMPLES:
+        methods = _REDUCTIONS | _OF_SAMPLES | {np.cumsum, np.cumprod, np.argsort}
+        if (function := getattr(np, name, None)) in methods:
             return partial(function, self)
         self.unknown(f"`.{name}`")
 
-    def __len__(self) -> NoReturn:
-        self.unknown("`len`")
+    def __len__(self) -> int:
+        if self.ndim + self.axis == 0:
+            self.unknown("`len`, like iterating,")
+        return len(self.held)
 
-    def __iter__(self) -> NoReturn:
-        self.unknown("iterating")
+    def __iter__(self) -> Iterator[Masked]:
+        return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}, selected by a mask>"
@@ -247,13 +258,29 @@ class Masked(Deferred):
             held = np.stack([self.spread(x) for x in first], *args[1:], **options)
             axis = normalize_axis_index(args[1] if args[1:] else options.get("axis", 0), held.ndim)
             return self._like(held, self.axis - (axis > self.ndim + self.axis))
+        if function is np.column_stack and all(isinstance(x, Masked) and x.ndim == 1 for x in first):
+            return np.stack(first, 1)
         others = [x for x in leaves((args, list(options.values()))) if isinstance(x, Masked)]
         place = _POINTWISE_IN.get(function, len(args))
         if len(others) == 1 and place < len(args) and args[place] is self:
             return self._like(function(*args[:place], self.held, *args[place + 1 :], **options))
+        if function in _ALONG_AN_AXIS and first is self and len(others) == 1:
+            given = inspect.signature(function).bind(*args, **options)
+            given.apply_defaults()
+            if (rows := self._row_by_row(function, given.arguments, args[1:], options)) is not None:
+                return rows
         if function in _OF_SAMPLES:
             return self._of_samples(function, args, options)
         self.unknown(library_calls.name_of(function))
+
+    def _row_by_row(self, function: Any, given: dict[str, Any], args: Any, options: Any) -> Masked | None:
+        own, axis = self.ndim + self.axis, pinned(given["axis"])
+        if type(axis) is not int or (axis := normalize_axis_index(axis, self.ndim)) == own:
+            return None
+        if any(isinstance(given.get(name), np.ndarray) for name in ("out", "prepend", "append")):
+            return None
+        held = function(self.held, *args, **options)
+        return self._like(held, self.axis + (held.ndim < self.ndim and axis > own))
 
     def _of_samples(self, function: Any, args: Any, options: Any) -> Any:
         name, given = library_calls.name_of(function), (args, tuple(options.values()))
