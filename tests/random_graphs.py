@@ -318,6 +318,10 @@ def statement(rng):
         lambda x, y, values: np.copyto(x, y // 3, casting="unsafe", where=x < y),
         lambda x, y, values: x.__isub__(y.max(axis, keepdims=True)),
         lambda x, y, values: x.__setitem__(x > y, 1),
+        lambda x, y, values: x.__setitem__(x > y, y[x > y] * 3 - x[x > y]),
+        lambda x, y, values: x.__setitem__(rows := (y % 2 == 0).any(-1), x[rows] + y[rows] * 2),
+        lambda x, y, values: np.putmask(x, y < 0, y // 2),
+        lambda x, y, values: values.append(np.asarray(x[y > 0].sum(dtype=x.dtype))),
         lambda x, y, values: x.__setitem__(..., x // 3 // (y | 1) // 5 + y),  # dear enough to be stored
         lambda x, y, values: x.__setitem__(..., y[rows(x)]),
         lambda x, y, values: x.__setitem__(rows(y), y),
