@@ -10,8 +10,8 @@ afterwards, the place of a NaN or an infinity, or a value by more than TOLERANCE
 of a typical element. The largest such error is reported too. A function that falls back is compared and
 timed like any other.
 
-A time is the best of several calls, taken in turns with NumPy's. As in race.py, glibc is told to keep freed
-memory, which spares NumPy the page faults of its temporaries; --default-malloc leaves it as users have it.
+A time is the best of up to nine calls, in three turns with NumPy's. As in race.py, glibc is told to keep
+freed memory, which spares NumPy the page faults of its temporaries; --default-malloc leaves it as it is.
 
 The exit status is 1 if a function is wrong, or if Plait failed.
 """
@@ -37,6 +37,7 @@ import plait
 TOLERANCE = 1e-9  # an arccos near 1, or a difference of near neighbours, magnifies a function's last bit
 CLOSE = 1e-13
 SECONDS = 0.1  # once a turn has taken this long, it makes no further call
+LONG = 2  # seconds: such calls get one turn
 
 
 def difference(got, want, errors, place="result"):
@@ -76,7 +77,7 @@ def compare(fused, function, given, errors):
 def best_times(functions, given, rounds):
     """Arrays that a function changes are put back before each call, off the clock."""
     working, best = copy.deepcopy(given), [np.inf] * len(functions)
-    functions[0](**working)
+    functions[-1](**working)
     arrays = [key for key, value in given.items() if isinstance(value, np.ndarray)]
     changed = [key for key in arrays if not np.array_equal(working[key], given[key])]
     for _ in range(rounds):
@@ -90,6 +91,8 @@ def best_times(functions, given, rounds):
                 best[k] = min(best[k], time.perf_counter() - start)
                 if time.perf_counter() > end:
                     break
+        if min(best) > LONG:
+            break
     return best
 
 
@@ -108,7 +111,6 @@ def examine(name, function, elements, rounds):
     row["wrong"] = compare(checked, function, given, errors) or compare(checked, function, edges, errors)
     row["error"] = max(errors)
     if rounds:
-        fused(**copy.deepcopy(given))
         row["numpy"], row["plait"] = best_times((function, fused), given, rounds)
     return row
 
