@@ -1,5 +1,7 @@
 """NumPy's composite functions, compiled. test_trace_functions.py has many more cases, as graphs."""
 
+import re
+
 import numpy as np
 import pytest
 from tracing import agree, assert_same, cases, compiled, layouts, sample, whole
@@ -295,13 +297,31 @@ def test_the_other_paddings_are_library_calls():
 @pytest.mark.parametrize(
     "fn",
     cases("""
-    np.roll(x, (3, -2), (0, 1)), np.tile(x, (2, 2, 1)), np.concatenate([x, x[:, 5:] + 1], 1)
+    np.roll(x, 4), np.roll(x, (3, -2), (0, 1)), np.tile(x, (2, 2, 1)), np.concatenate([x, x[:, 5:] + 1], 1)
     [np.pad(x, [(1, 2), (2, 3), (0, 0)], mode) for mode in ("constant", "edge", "reflect", "wrap")]
 """),
 )
 def test_images_with_short_pixels(fn):
     for shape in [(5, 150, 3), (6, 131, 3), (4, 177, 3), (7, 163, 3)]:  # the last share a general kernel
         assert agree(fn, sample(shape), how=compiled)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "fn",
+    cases("""
+    np.tile(x, (2, 2, 1))
+    np.roll(x, 3, 1)
+    np.roll(x, 4)
+    np.ediff1d(x)
+    np.pad(x, [(1, 1), (2, 2), (0, 0)])
+"""),
+)
+def test_images_are_copied_in_whole_vectors(fn):
+    loops = compiled(fn).compile(Spec((577, 577, 3), "f4")).source("loops")
+    assert set(re.findall(r", (-?\d+), \d+\)", loops)) <= {"1", "-1"}  # the strides of ramps
+    assert "ramp" in loops
+    assert " / " not in loops
 
 
 @pytest.mark.host

@@ -6,15 +6,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import TypeAlias
 
 from plait.auto.anchors import SMALL, TYPICAL, elements, guess
 from plait.auto.spaces import Access, Factor, Space, distance
-from plait.base.sizes import Size, product, symbols
+from plait.base.sizes import Size, linear, product
 from plait.graph.ir import Node, Reduce
 
 SHORT = 8  # a loop of at most this extent would leave most of a vector idle
 _FOLDED_ROWS = 64
+_MARGIN = 32  # a read for at most one in so many iterations is rare
 
 Link: TypeAlias = dict[Node, Factor]
 """Factors that can be one loop: one of each member, or one of a single member."""
@@ -174,14 +176,38 @@ class Group:
     def _adjacent(self, outer: Link, inner: Link) -> bool:
         for node, first in outer.items():
             second, member = inner[node], self.members[node]
-            tested = symbols(*[guard for read in member.reads for guard in read.guards])
-            if first.reduced != second.reduced or tested & {first.symbol, second.symbol}:
+            guards = {guard for read in member.reads for guard in read.guards}
+            if first.reduced != second.reduced or not all(_stays_linear(g, first, second) for g in guards):
                 return False
-            for access in member.accesses:
+            for access, read in zip_longest(member.accesses, member.reads):
+                if read is not None and _is_margin(read.guards, first):
+                    continue
                 step = access.stride(second)
                 if step is None or access.stride(first) != step * second.extent:
                     return False
         return True
+
+
+def _stays_linear(guard: Size, first: Factor, second: Factor) -> bool:
+    """Whether a guard is still a bound on the loop that two factors merge into, and that loop is wanted.
+
+    A bound on an image's columns is one on its merged rows, while vectors across its pixels would gather.
+    """
+    outer, inner = linear(guard, first.symbol), linear(guard, second.symbol)
+    if outer is None or inner is None:
+        return False
+    pixels = isinstance(second.extent, int) and second.extent <= SHORT < guess(first.extent)
+    return outer[0] == inner[0] * second.extent or (pixels and inner[0] == 0 and outer[0] in (1, -1))
+
+
+def _is_margin(guards: Sequence[Size], factor: Factor) -> bool:
+    """Whether a read is for so little of a loop that its layout does not count."""
+    low, high = 0, guess(factor.extent)
+    for line in (linear(guard, factor.symbol) for guard in guards):
+        if line and isinstance(line[1], int):
+            low = max(low, -line[1]) if line[0] == 1 else low
+            high = min(high, line[1] + 1) if line[0] == -1 else high
+    return (high - low) * _MARGIN <= guess(factor.extent)
 
 
 def vector_run(runs: Sequence[Run], preferred: Sequence[Run] = ()) -> Run | None:

@@ -141,7 +141,8 @@ def _reshaped(source: Shape, shape: Shape, index: Shape) -> Shape:
         return (*_reshaped(source[:-1], shape[:-1], index[:-1]), index[-1])
     flat = dot([0 if n == 1 else i for i, n in zip(index, shape, strict=True)], dense_strides(shape))
     first = next((k for k, n in enumerate(source) if n != 1), 0)
-    return tuple(
-        0 if n == 1 else divide(flat, stride) if k == first else modulo(divide(flat, stride), n)
-        for k, (n, stride) in enumerate(zip(source, dense_strides(source), strict=True))
-    )
+    digits: list[Size] = []
+    for k, n in reversed(list(enumerate(source))):  # one quotient from the last, so that they recombine
+        digits.insert(0, 0 if n == 1 else flat if k == first else modulo(flat, n))
+        flat = divide(flat, n)
+    return tuple(digits)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from plait.base import sizes
-from plait.base.dtypes import BOOL, I64
+from plait.base.dtypes import BOOL, I32, I64
 from plait.base.sizes import Apply, Atom, Size, Symbol
 from plait.loops.expr import (
     Buffer,
@@ -115,6 +115,8 @@ def written_out(size: Size, direct: Callable[[Size], Expr | None]) -> Expr:
         left, right = written_out(atom.left, direct), written_out(atom.right, direct)
         if atom.op in ("min", "max"):
             return prim(atom.op, left, right)
+        if isinstance(left, Index) and (short := _short_division(left, atom)) is not None:
+            return short
         right = prim("max", right, 1)
         quotient = (left if sizes.at_most(0, atom.left) else select(left < 0, left - right + 1, left)) / right
         return quotient if atom.op == "//" else left - quotient * right
@@ -128,6 +130,19 @@ def written_out(size: Size, direct: Callable[[Size], Expr | None]) -> Expr:
             term = term * factor(atom)
         total = total + term
     return total
+
+
+def _short_division(ramp: Index, atom: Apply) -> Expr | None:
+    """The ramp's start is divided once, and its lanes in 32 bits: no vector unit divides 64 by a constant."""
+    step, divisor = ramp.stride, atom.right
+    if not (isinstance(step, int) and isinstance(divisor, int)) or ramp.lanes == 1:
+        return None
+    if not (0 < divisor < 2**30 and 0 < step * ramp.lanes < 2**30):
+        return None
+    lanes = index(ramp.base % divisor).cast(I32) + index(0, step, ramp.lanes).cast(I32)
+    if atom.op == "%":
+        return (lanes - lanes / divisor * divisor).cast(I64)
+    return (lanes / divisor).cast(I64) + index(ramp.base // divisor)
 
 
 def with_values(root: Expr, values: Mapping[Symbol, Expr]) -> Expr:

@@ -181,6 +181,27 @@ def resolve(axes: tuple[Axis, ...], skip_reduced: bool = False) -> tuple[Indices
     return known, tuple(predicates)
 
 
+@lru_cache(maxsize=1024)
+def unflattened(axes: tuple[Axis, ...]) -> tuple[Indices, dict[Symbol, Size]]:
+    """As `resolve`, with a symbol for each part of an unflattened dimension. Then the symbols' values.
+
+    A symbol knows that it is below its extent. The index that it stands for may not, if the loops overrun.
+    """
+    known = resolve(axes)[0]
+    cuts = {o.split.whole: o.split for o in known if isinstance(o, Part) and not o.split.fixed}
+    values: dict[Symbol, Size] = {}
+
+    def spelled(origin: Origin) -> Size:
+        if origin in cuts:
+            return dot([spelled(part) for part in cuts[origin].parts], (cuts[origin].inner, 1))
+        if isinstance(origin, Dim):
+            return known[origin]
+        values[symbol := Symbol(f"part{len(values)}", 0, origin.extent)] = known[origin]
+        return symbol.size
+
+    return {dim: spelled(dim) for dim in known if isinstance(dim, Dim)}, values
+
+
 def derive(origin: Origin, known: Indices) -> Size:
     """The index along `origin` of the point whose indices along its ancestors are `known`."""
     if origin.extent == 1:

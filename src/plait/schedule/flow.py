@@ -23,7 +23,17 @@ from plait.graph.ir import Constant, Graph, Input, Node, Operation, Reduce, Scan
 from plait.graph.printer import names, op_name
 from plait.graph.reductions import REDUCTIONS
 from plait.loops.expr import Memory
-from plait.schedule.axes import Axis, Dim, Indices, derive, derives_from, loop_index, resolve, translate
+from plait.schedule.axes import (
+    Axis,
+    Dim,
+    Indices,
+    derive,
+    derives_from,
+    loop_index,
+    resolve,
+    translate,
+    unflattened,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +87,12 @@ class Nest:
         return {
             symbol: known[dim] for symbol, dim in zip(self.symbols, self.dims, strict=True) if dim in known
         }
+
+    def in_loops(self, size: Size) -> Size:
+        """An expression of the dimensions, in the loop variables. It holds where the predicates do."""
+        known, parts = unflattened(self.axes)
+        pairs = zip(self.symbols, self.dims, strict=True)
+        return substitute(substitute(size, {s: known[dim] for s, dim in pairs if dim in known}), parts)
 
 
 class Flow:

@@ -9,7 +9,18 @@ from types import MappingProxyType
 from plait import elementary
 from plait.base.dag import postorder
 from plait.base.dtypes import I64, U64, DType
-from plait.base.sizes import Shape, Size, Symbol, as_atom, at_most, dense_strides, dot, product, substitute
+from plait.base.sizes import (
+    Shape,
+    Size,
+    Symbol,
+    applications,
+    as_atom,
+    at_most,
+    dense_strides,
+    dot,
+    product,
+    terms,
+)
 from plait.graph.constants import constant_value
 from plait.graph.formulas import widen
 from plait.graph.indexing import Element, gathered_symbols, piece_starts, result_dimensions
@@ -318,13 +329,13 @@ class Lowering:
             )
         elif not isinstance(nest.op, Reduce):
             here = Element(node, tuple(symbol.size for symbol in nest.symbols))
-            body = self.store(node, (self.apply(here, self.evaluate(node, reads), point),))
+            body = self.store(node, (self.apply(here, self.evaluate(node, reads), nest),))
         elif not self.accumulators[node]:
             return ()
         else:
             combine = self.folds[node]
             if self.flow[reads[0].node].partial:
-                state = self.load(node, reads[0], point)
+                state = self.load(node, reads[0])
             else:
                 reduced = [nest.symbols[k] for k in nest.op.axes]
                 position = dot(
@@ -340,7 +351,6 @@ class Lowering:
     def evaluate(self, stage: Node, elements: list[Element]) -> list[Expr]:
         """The elements as expressions of `stage`'s loop variables, with recomputed values written out."""
         nest = self.flow[stage]
-        point = nest.point()
         values = self.values.setdefault((nest.dims, nest.axes), {})  # stages with equal loops share work
         below: dict[Element, list[Element] | None] = {}
 
@@ -350,24 +360,25 @@ class Lowering:
 
         for element in postorder(elements, children):
             if (args := below[element]) is not None:
-                values[element] = self.apply(element, [values[arg] for arg in args], point)
+                values[element] = self.apply(element, [values[arg] for arg in args], nest)
             elif element not in values:
-                values[element] = self.load(stage, element, point)[0]
+                values[element] = self.load(stage, element)[0]
         return [values[element] for element in elements]
 
-    def load(self, stage: Node, element: Element, point: dict[Symbol, Size]) -> State:
+    def load(self, stage: Node, element: Element) -> State:
+        in_loops = self.flow[stage].in_loops
         if element.node not in self.scratch:
             buffers: tuple[Buffer, ...] = (self.arguments[self.overwritten.get(element.node, element.node)],)
-            at = substitute(dot(element.point, self.strides[element.node]), point)
+            at = in_loops(dot(element.point, self.strides[element.node]))
         else:
             buffers = self.scratch[element.node]
             at = self.in_scratch(element.node, self.flow.locate(stage, element))
         mask = None
         for guard in element.guards:
-            mask = both(mask, holds(substitute(guard, point)))
+            mask = both(mask, _holds(in_loops(guard)))
         return tuple(fold(load(buffer, index(at), mask)) for buffer in buffers)
 
-    def apply(self, element: Element, args: list[Expr], point: dict[Symbol, Size]) -> Expr:
+    def apply(self, element: Element, args: list[Expr], stage: Nest) -> Expr:
         nest, dtype = self.flow[element.node], element.node.dtype
         match nest.op:
             case Constant() as constant:
@@ -383,11 +394,21 @@ class Lowering:
                 return args[0].cast(dtype)
             case Concat(axis):
                 starts = piece_starts(nest.args, axis)
-                return _pick(args, 0, lambda k: holds(substitute(element.point[axis] - starts[k], point)))
+                return _pick(args, 0, lambda k: _holds(stage.in_loops(element.point[axis] - starts[k])))
             case Gather(axes):
                 unknown = zip(gathered_symbols(axes, nest.args[0], element), args[1:], strict=True)
                 return with_values(args[0], {s: _limited(at, s.limit or 0) for s, at in unknown})
         return args[0]
+
+
+def _holds(guard: Size) -> Expr:
+    """Whether it is not negative. A bound on a quotient, as a merged loop has it, bounds the dividend."""
+    for atom in applications(guard):
+        sign, divisor = terms(guard).get((atom,), 0), atom.right
+        if atom.op == "//" and sign in (1, -1):
+            rest = (guard - sign * (atom.left // divisor)) * divisor
+            return holds(rest + atom.left if sign == 1 else rest + divisor - 1 - atom.left)
+    return holds(guard)
 
 
 def _limited(at: Expr, extent: Size) -> Expr:
