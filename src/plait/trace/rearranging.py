@@ -123,7 +123,7 @@ def _widths(pad_width: Any, ndim: int) -> list[tuple[int, int]]:
 @rule(np.pad)
 def pad(tracer: Tracer, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     unusual = partial(RULES["library"], tracer, np.pad, array, pad_width, mode, **options)
-    if not isinstance(mode, str):
+    if callable(mode):
         raise unfused("np.pad with a function for its mode")
     if mode not in _MODES:
         return unusual()
