@@ -1,5 +1,6 @@
 """Plait runs NumPy functions as fused, vectorised, threaded native code."""
 
+from plait import dynamo as _dynamo
 from plait import operations  # noqa: F401 (it gives Tensor and TensorAsync their operators)
 from plait.base.errors import (
     DeviceError,
@@ -33,6 +34,7 @@ from plait.streams.tensor import Tensor, tensor
 __version__ = "0.1.0"
 
 _controller.register()
+_dynamo.register()
 
 __all__ = [
     "DeviceError",
