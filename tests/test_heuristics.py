@@ -57,6 +57,7 @@ ONE_KERNEL = {
     "rotating halves": (lambda x: np.concatenate([-x[..., 64:], x[..., :64]], -1) * x, [(40, 30, 128)]),
     "stencil": (lambda u: u[1:-1, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:], [(300, 300)]),
     "channels": (lambda x: np.stack([x[..., 2], x[..., 0] * x[..., 1], x[..., 0]], -1), [(200, 201, 3)]),
+    "colour matrix": (lambda x, m: np.maximum(x @ m, 0), [(200, 201, 3), (3, 3)]),
     "inner reduction": (lambda x: x.sum(1), [(500, 1001)]),
     "outer reduction": (lambda x: x.mean(0), [(5000, 201)]),
     "wide outer reduction": (lambda x: x.max(0), [(40, 20_001)]),

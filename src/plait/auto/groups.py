@@ -99,7 +99,15 @@ class Group:
 
     def without_short_links(self) -> Group:
         """Short loops inside the vectors in memory are not shared: each pass takes them all at once."""
-        vector = None if self.vector or self.folds else vector_run(self.private[self.largest.node])
+        own = self.private[self.largest.node]
+        return self._without_links_inside(None if self.vector or self.folds else vector_run(own))
+
+    def with_whole_short_rows(self) -> Group:
+        """Where vectors run across short rows, as for pixels times a matrix, a step writes all of a row."""
+        short = 1 < volume(self.private[self.largest.node]) <= SHORT
+        return self._without_links_inside(self.vector if short and not self.folds else None)
+
+    def _without_links_inside(self, vector: Run | None) -> Group:
         short = [
             run for run in self.shared if vector and run.length <= SHORT and run.distance < vector.distance
         ]

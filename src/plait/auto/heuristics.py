@@ -36,7 +36,7 @@ _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> Scheduler:
     """Unless it may be `pipelined`, no input is loaded early: tiles, for one, are in the cache already."""
     pipelined &= all(output.overwrites is None for output in fusion.outputs)
-    group = group_of(fusion)
+    group = group_of(fusion).with_whole_short_rows()
     tiling = choose_tiling(group, target, pipelined)
     rows_fit = tiling.outer and _row_bytes(group, tiling) <= CACHE_BYTES * 3 // 4
     if group.passes > 1 and rows_fit:
