@@ -69,7 +69,10 @@ def prepare(contender, workload, inputs):
         return functools.partial(workload.formula, np, *inputs)
     if contender == "plait":
         import plait
+        from plait.runtime import cores
 
+        if "PLAIT_NUM_THREADS" not in os.environ:  # or it would leave its idle peers their share of the cores
+            plait.set_num_threads(cores.available())
         formula = workload.formula
         return functools.partial(plait.fuse(lambda *a: formula(np, *a), strict=True), *inputs)
     if contender == "jax":
