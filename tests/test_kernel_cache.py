@@ -56,6 +56,14 @@ def test_after_a_few_sizes_nothing_compiles_and_no_bit_changes(name, counts):
         assert_array_equal(alone(*arguments(k)), results[k], strict=True)
 
 
+def test_short_rows_of_large_arrays_keep_their_length(counts):
+    fused = strict(lambda x: np.repeat(x[:, 0], x.shape[1]))
+    for rows in range(20_000, 20_005):
+        for length in (3, 4, 5):
+            assert_array_equal(fused(x := shaped(rows, length)), x[:, 0].repeat(length))
+    assert counts["compiles"] == 3 * 3  # for each length two kernels of their own, and a general one
+
+
 def test_a_general_kernel_has_no_division_for_packed_arrays(counts, monkeypatch):
     kernels = []
     lower = compiler.kernels.fusion_loops

@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, repeat
 from typing import Literal, TypeAlias
 
-from plait.base.sizes import Shape, Size, Symbol, dense_strides, evaluate
+from plait.auto.anchors import SMALL
+from plait.auto.groups import SHORT
+from plait.base.sizes import Shape, Size, Symbol, dense_strides, evaluate, product
 from plait.graph.ir import (
     Constant,
     Graph,
@@ -55,7 +57,17 @@ class Pattern:
 def abstract(fusion: Graph) -> tuple[str, Numbers]:
     """The fusion's structure, and the numbers taken out of it."""
     blank, found = _take_numbers(fusion)
-    return format_graph(blank), tuple(number for number, _ in found)
+    return f"{format_graph(blank)}{_short_rows(fusion)}", tuple(number for number, _ in found)
+
+
+def _short_rows(fusion: Graph) -> list[int]:
+    """The lengths of short rows in large arrays are structure: only a constant one is moved by shuffles."""
+    rows = {
+        evaluate(next(n for n in reversed(node.shape) if n != 1), {})
+        for node in fusion.nodes
+        if evaluate(product(node.shape), {}) > SMALL
+    }
+    return sorted(n for n in rows if n <= SHORT)
 
 
 def abstract_steps(steps: Sequence[Step]) -> str:

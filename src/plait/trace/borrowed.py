@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _NAMES = """
     shape ndim size moveaxis rollaxis flip fliplr flipud rot90 isposinf isneginf
-    split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize meshgrid
+    split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize
     sinc polyval vander cross trapezoid unwrap isreal iscomplex angle real_if_close
 """
 
