@@ -32,7 +32,7 @@ if DEPTH == "traced":
     DTYPES = [torch.float32, torch.float64, torch.float16, torch.int32, torch.int8, torch.uint8]
 
 # The reasons for which a sample may be left to PyTorch.
-EXCUSES = ("its result is empty", "its result is not packed", "it has a mask", "does not fit")
+EXCUSES = ("its result is empty", "its result is not packed", "a size that depends on the data", "does not fit")
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ class Report:
 
 def warn_of_failure(error: Exception) -> str:
     """It gives the reason for the report. Unlike an operation that has no translation, this is unforeseen."""
-    reason = f"its region failed to compile ({type(error).__name__}: {error})"
+    reason = f"Plait failed to compile it ({type(error).__name__}: {error})"
     warnings.warn(f"a part of the model runs in PyTorch: {reason}", FallbackWarning, stacklevel=2)
     return reason
 

@@ -149,6 +149,8 @@ def select_scatter(op: Op, x: Any, part: Any, dim: int, index: Any) -> Any:
 @row("constant_pad_nd")
 def pad(op: Op, x: Any, widths: Sequence[Any], value: Any = 0) -> Any:
     """A negative width cuts."""
+    if 0 in x.extents:
+        return op.cast(value, x.dtype)
     for k in range(len(widths) // 2):
         axis, before, after = x.ndim - 1 - k, known(widths[2 * k]), known(widths[2 * k + 1])
         x = op.sliced(x, axis, max(-before, 0), x.extents[axis] + min(before, 0) + min(after, 0))

@@ -20,6 +20,7 @@ from plait.base.source import without_lines
 from plait.graph import ir
 from plait.pytorch import pointwise, products, reductions, shapes  # noqa: F401 (they register rows)
 from plait.pytorch.metadata import SYMBOLIC, Layout, Metadata, Unsupported, essential, value_of
+from plait.pytorch.report import warn_of_failure
 from plait.pytorch.table import TABLE, Op
 from plait.runtime.targets import Machine, machine_for
 from plait.trace import Trace, Tracer
@@ -123,6 +124,8 @@ class Translator:
             return error.problem
         except Unsupported as reason:
             return str(reason)
+        except Exception as error:
+            return warn_of_failure(error)
         roots = [
             x.node for x in (*(found if isinstance(found, list) else [found]), *op.failures) if x is not None
         ]
