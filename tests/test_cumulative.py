@@ -27,6 +27,9 @@ def whole(shape, dtype="f4"):
         ((3, 21, 4, 5), 1),
         ((5, 2100), 0),
         ((2, 1300), 1),
+        ((8, 1, 1), 0),
+        ((1, 70, 1), 1),
+        ((40, 1, 45, 1), 2),
     ],
 )
 def test_every_form_with_work_before_and_after(shape, axis):

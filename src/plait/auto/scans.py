@@ -54,8 +54,10 @@ def scan_schedule(fusion: Graph, scan: Node, target: Target | Gpu) -> Scheduler:
         else:
             loops.for_cpu(stage, stage is core, target)
     if loops.across is None:
+        # Dimensions of 1 trail the loops. Counted in, they would put the scan inside its neighbours' lanes.
+        depth = len(core.axes) - scan.shape.count(1) - 1 - on_gpu
         for node in reversed(s.flow.stages()):
-            s[node].inline_at(len(core.axes) - 1 - on_gpu, best_effort=True)
+            s[node].inline_at(depth, best_effort=True)
     else:
         s.inline_most()
     return s
