@@ -21,6 +21,7 @@ from plait.loops.substitute import all_hold, fold
 
 _PACKED_BYTES = 128 << 10  # more would often miss in a small second-level cache, whose pages lie anywhere
 _SMALL_BYTES = 32 << 10  # a tile that is no larger is as good as packed
+_UNCACHED_BYTES = 2 << 20
 _STRIP = 8  # rows of `b` that are read side by side: the ways of a cache set, which they may all share
 _GROUPS = 8  # of rows of `a`, that are tested for edges or copied together
 _UNROLLED = 4
@@ -40,7 +41,12 @@ class OuterProduct(Product):
     def __init__(self, dot: Dot, target: Target) -> None:
         super().__init__(dot, target)
         a, b, itemsize = dot.a, dot.b, self.dtype.itemsize
+        small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
+        far_rows = b.strides[1] == 1 and not small
+        wide = far_rows and self.m <= LOW and self.n >= 256
         vectors = min(max(target.registers // 8, 8 // self.m), -(-self.n // self.lanes))
+        if wide and self.m >= _STRIP:  # narrow microkernels are tall, and so go over `b` less often
+            vectors = min(vectors, 2 * LINE // target.vector_bytes)
         self.width = vectors * self.lanes
         spare = 2 if target.is_x86 else 8  # for NEON, LLVM loads the numbers of all rows before it uses one
         self.height = evenly(self.m, max(min((target.registers - spare) // vectors - 1, 8), 1))
@@ -48,11 +54,8 @@ class OuterProduct(Product):
         self.last = (self.m % self.height if THIN < self.m <= 128 else 0) or self.height
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
         self.by_columns = a.strides[0] == 1 and a.strides[1] != 1 and self.m > 1
-        small = b.array.buffer.memory == "local" and self.k * self.n * itemsize <= _SMALL_BYTES
-        far_rows = b.strides[1] == 1 and not small
-        wide = far_rows and self.m <= LOW and self.n >= 256
         # Rows of the result compete with those of `b` for the ways of a cache set.
-        self.streams = far_rows and self.m <= THIN and not (wide and self.height > 4)
+        self.streams = far_rows and self.m <= THIN and not (wide and 4 < self.height < self.m)
         self.packs = b.strides[1] != 1 or not (self.streams or small)
 
         # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.
@@ -67,7 +70,9 @@ class OuterProduct(Product):
         room = _PACKED_BYTES * (2 if copies_a else 1) // (self.deep * itemsize)
         self.span = evenly(self.n, max(room, self.width), self.width)
         distant = b.array.buffer.memory != "local" and 1 in b.strides
-        self.fetches = self.packs and distant and self.deep >= 2 * _BURST
+        self.fetches = distant and (wide or (self.packs and self.deep >= 2 * _BURST))
+        # Beside so little arithmetic, prefetches slow down a product whose `b` is in the cache.
+        self.worth = [b.array.shape[-2] * b.array.shape[-1] * itemsize - _UNCACHED_BYTES] * wide
 
     def loops(self) -> Block:
         def span(j: Size, columns: Size) -> Block:
@@ -143,9 +148,10 @@ class OuterProduct(Product):
 
         def line(number: Size) -> Block:
             at = _NEXT.size + number // run * b.strides[1 - axis] + number % run * per_line
-            return (Prefetch(b.array.buffer, index(at), level=2),)
+            return (Prefetch(b.array.buffer, index(at), level=1 if self.streams else 2),)
 
-        return repeat("line", minimum(share, runs * run - first), lambda u: line(first + u))
+        count = minimum(share, runs * run - first)
+        return when(self.worth, lambda: repeat("line", count, lambda u: line(first + u)))
 
     def chunk_of_rows(self, i: _Part, k: _Part, j: _Part, panels: Array) -> Block:
         def tiles(left: Array) -> Block:
