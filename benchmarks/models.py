@@ -3,6 +3,15 @@
     python benchmarks/models.py [--parts forward decode generate cold] [--models smollm2] [--contenders plait]
 
 Everything is float32 at batch 1, on 128 tokens or one image. The models come from the Hugging Face hub.
+
+cold      Each contender in a new process with empty caches, and Plait with an empty PATH: the seconds of
+          `torch.compile` and the first call, and the peak of resident memory after six calls. The contender
+          `aot_eager`, which traces but compiles nothing, shows how much of both is PyTorch's own.
+forward   The median call. Contenders take turns of three calls, of which the first does not count.
+decode    The median step of SmolLM2 with a cache of 128 to 151 tokens.
+generate  Whether greedy generation gives eager's tokens, and at which of them something was compiled.
+
+An error is the largest difference from eager's logits.
 """
 
 import argparse
@@ -10,6 +19,7 @@ import json
 import logging
 import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -26,7 +36,7 @@ MODELS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
     "resnet": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
-CONTENDERS = ("eager", "inductor", "freezing", "plait")
+CONTENDERS, FLOOR = ("eager", "inductor", "freezing", "plait"), "aot_eager"
 TOKENS, STEPS = 128, 24
 PROMPT = "The three most useful things to know about compilers are"
 
@@ -85,7 +95,7 @@ def show(label, times, errors):
 def speedups(times):
     """Plait's, over the faster of eager and Inductor, and over each."""
     others = {name: value for name, value in times.items() if name != "plait"}
-    best = min(value for name, value in others.items() if name != "freezing")
+    best = min(value for name, value in others.items() if name in ("eager", "inductor"))
     return {name: value / times["plait"] for name, value in {"the faster": best, **others}.items()}
 
 
@@ -181,6 +191,8 @@ def profile(function):
 
 def cold(options):
     """The first call, and the peak of resident memory, in a fresh process with empty caches."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
     for name in options.models:
         found = {}
         for each in options.contenders:
@@ -189,6 +201,8 @@ def cold(options):
                 no_compiler = {"PATH": empty} if each == "plait" else {}
                 command = [sys.executable, __file__, "--child", "--models", name, "--contenders", each]
                 output = subprocess.check_output(command, env=os.environ | folders | no_compiler, text=True)
+                if each in ("inductor", "freezing"):  # so that the other parts need not compile it again
+                    shutil.copytree(empty, cache_dir(), dirs_exist_ok=True)
             found[each] = json.loads(output.splitlines()[-1])
         cells = [
             f"{each} {first:5.1f} s, {peak / 2**20:.0f} MiB ({peak / found['eager'][1]:.2f}x)"
@@ -215,7 +229,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--contenders", nargs="+", choices=(*CONTENDERS, FLOOR), default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--profile", action="store_true", help="print the time of each of Plait's kernels")
@@ -233,7 +247,7 @@ def main():
     if options.report:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("plait.pytorch").setLevel(logging.INFO)
-    options.contenders = [name for name in CONTENDERS if name in ("eager", "plait", *options.contenders)]
+    options.contenders = list(dict.fromkeys(("eager", *options.contenders, "plait")))
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {options.threads} threads")
     # `cold` comes first, since a child's peak of memory starts from its parent's.
     for name in (name for name in parts if name in options.parts):
