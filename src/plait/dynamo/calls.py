@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -20,6 +20,7 @@ from plait.dynamo.outlines import TENSOR, Outline, outline
 from plait.fuse import Fused
 from plait.kernels.kernel import Kernel
 from plait.program import Program
+from plait.streams.op import Op
 
 _NOT_TRACED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)  # nor is anything that it calls
 _ONE, _SEVERAL, _REFUSED = "tensor", "tuple", "refused"
@@ -34,11 +35,11 @@ def install() -> None:
     torch.library.register_fake("plait::call", _described, lib=_LIBRARY)
     for function in (_run, _described, Fused.__get__):
         set_code_exec_strategy(function.__code__, _NOT_TRACED)
-    for kind in (Kernel, *Program.__subclasses__()):
-        kind.__call__ = _traceable(vars(kind)["__call__"].__get__)  # type: ignore[method-assign, assignment]
+    for kind in (Kernel, Op, *Program.__subclasses__()):
+        kind.__call__ = _traceable(vars(kind)["__call__"].__get__)  # type: ignore[method-assign]
     slot = vars(Fused)["__call__"]
     Fused._go_to = lambda self, function: slot.__set__(self, function)  # type: ignore[method-assign]
-    Fused.__call__ = _traceable(slot.__get__)  # type: ignore[assignment]
+    Fused.__call__ = _traceable(slot.__get__)  # type: ignore[method-assign]
 
 
 def _traceable(bound: Callable[[Any], Any]) -> Any:

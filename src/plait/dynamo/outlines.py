@@ -47,7 +47,7 @@ class Outline:
         facts, found = self.sizes(*[tensors[k].shape[axis] for k, axis in self.open_axes])
         if not all(compare(n, 0) for compare, n in zip(self.comparisons, facts, strict=True)):
             return None
-        return [(*sizes, dtype) for sizes, (*_, dtype) in zip(found, self.results, strict=True)]
+        return [(shape, steps, each[2]) for (shape, steps), each in zip(found, self.results, strict=True)]
 
 
 def _arguments(

@@ -37,7 +37,7 @@ DECOMPOSED = """
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+    found: dict[Any, Any] = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
     return {op: function for op, function in found.items() if not op._schema.is_mutable}
 
 
@@ -140,7 +140,7 @@ def _assembled(old: fx.Graph, steps: Sequence[Region | fx.Node], translator: Tra
     def tensor(node: fx.Node) -> fx.Node:
         if not isinstance(value_of(node), SYMBOLIC):
             return value(node)
-        options = {"dtype": TORCH_DTYPES[translator.layout(node).dtype], "device": "cpu"}
+        options: dict[str, Any] = {"dtype": TORCH_DTYPES[translator.layout(node).dtype], "device": "cpu"}
         return graph.call_function(torch.tensor, (value(node),), options)
 
     for step in steps:
