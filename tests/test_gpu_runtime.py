@@ -45,6 +45,7 @@ def run(*command, without="", folder=None, **environment):
 
 def test_the_launch_path_on_the_stand_in():
     files = ["tests/fake_cuda/checks.py", "tests/test_gpu_arrays.py", "tests/test_gpu_streams.py"]
+    files += ["tests/test_torch_cuda.py::test_a_graph_on_a_gpu_runs_on_the_current_stream"]
     report = run(
         sys.executable, "-m", "pytest", "-q", "-p", "fake_cuda.plugin", "-p", "no:cacheprovider", *files
     )

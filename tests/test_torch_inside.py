@@ -146,11 +146,30 @@ def test_gradients_are_never_dropped(inside):
     with pytest.warns(plait.FallbackWarning, match="requires grad"):
         called(square)(x).sum().backward()
     assert x.grad.tolist() == [2, 2, 2]
-    for function in (softmax, lambda x: add(x, x), lambda x: add(x.detach(), x.detach(), x)):
+    program = softmax.compile(x.detach())
+    for function in (softmax, program, lambda x: add(x, x), lambda x: add(x.detach(), x.detach(), x)):
         with pytest.raises(plait.TraceError, match="requires grad"):
             called(function)(x)
     with pytest.warns(plait.FallbackWarning), pytest.raises(RuntimeError, match="requires grad"):
         called(plait.fuse(lambda x: np.exp(x)))(x)
+
+
+def test_an_autograd_function_trains_through_fused_functions():
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(y := softmax(x))
+            return y
+
+        @staticmethod
+        def backward(context, grad):
+            return derivative(grad, *context.saved_tensors)
+
+    derivative = plait.fuse(lambda grad, y: y * (grad - (grad * y).sum(-1, keepdims=True)), strict=True)
+    x, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    fast = torch.compile(lambda x: Softmax.apply(x * 2), backend="plait", fullgraph=True)
+    for result in (fast(x), Softmax.apply(x * 2)):
+        assert_alike(torch.autograd.grad(result, x, grad), torch.autograd.grad((x * 2).softmax(-1), x, grad))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

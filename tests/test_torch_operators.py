@@ -20,6 +20,7 @@ from aten_samples import TRANSLATED, recorded, spread
 from graph_evaluator import _FUNCTIONS, evaluator
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch_helpers import launches
 
 from plait.program import default_target
 from plait.pytorch import region, reports
@@ -32,7 +33,12 @@ if DEPTH == "traced":
     DTYPES = [torch.float32, torch.float64, torch.float16, torch.int32, torch.int8, torch.uint8]
 
 # The reasons for which a sample may be left to PyTorch.
-EXCUSES = ("its result is empty", "its result is not packed", "a size that depends on the data", "does not fit")
+EXCUSES = (
+    "its result is empty",
+    "its result is not packed",
+    "a size that depends on the data",
+    "does not fit",
+)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +112,7 @@ def check(call, symbolic=False):
     empty = any(x is not None and not x.numel() for x in (*call.tensors, *expected))
     assert empty or all(any(excuse in reason for excuse in EXCUSES) for reason in reasons), report
     assert set(report.reruns) <= {"a value is out of range"} and (not report.reruns or "pow" in str(call.op))
-    assert all(type(step) is Launch for each in report.regions for step in each.plan.launches)
+    assert all(type(step) is Launch for step in launches(report))
     for k, (found, wanted) in enumerate(zip(results, expected, strict=False)):
         if k and "batch_norm_legit" in str(call.op):  # PyTorch's metadata has these wider than its kernel
             found = found.to(wanted.dtype)

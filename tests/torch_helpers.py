@@ -2,10 +2,15 @@
 
 import pytest
 import torch
+from torch._logging._internal import trace_log
 from torch.utils._pytree import tree_leaves
 
 from plait.pytorch import reports
 from plait.runtime.plan import Launch
+
+# Pytest gives a handler to each logger that does not propagate, and PyTorch then writes out every graph.
+trace_log.propagate = True
+trace_log.handlers.clear()
 
 
 @pytest.fixture(autouse=True)

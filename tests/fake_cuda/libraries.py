@@ -13,6 +13,8 @@ import weakref
 import ml_dtypes
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fake_cuda.machine import join
 
@@ -92,6 +94,8 @@ def _patch_torch(library):
     real_dlpack_device = torch.Tensor.__dlpack_device__
 
     def allocation_of(tensor):
+        if isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor):
+            return None  # torch.compile's, without memory
         is_plain = base.is_cpu.__get__(tensor) and tensor.layout is torch.strided and not tensor.is_nested
         return machine.find(tensor.untyped_storage().data_ptr()) if is_plain else None
 
@@ -103,17 +107,16 @@ def _patch_torch(library):
         def wait_stream(self, other):
             join(self.inner.clock, machine.record(other.inner))
 
-    def empty_strided(shape, strides, *, dtype, device="cpu"):
-        if (device := torch.device(device)).type != "cuda":
-            return real_empty_strided(shape, strides, dtype=dtype, device=device)
+    def empty_strided(shape, strides, *, dtype=None, device="cpu", **options):
+        if (device := torch.device(device)).type != "cuda" or torch._guards.active_fake_mode():
+            return real_empty_strided(shape, strides, dtype=dtype, device=device, **options)
         size = (
             1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
         ) * dtype.itemsize
         if size > library.driver.capacity:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return (
-            torch.from_numpy(library.allocate(size, device.index or 0)).view(dtype).as_strided(shape, strides)
-        )
+        memory = torch.from_numpy(library.allocate(size, device.index or 0))
+        return memory.view(dtype).as_strided(shape, strides).data  # which Dynamo does not take for a view
 
     def copy_(tensor, source):
         library.access(tensor.untyped_storage().data_ptr(), is_write=True)
@@ -132,12 +135,20 @@ def _patch_torch(library):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         return base.numpy(tensor, force=force)
 
+    def device_of(tensor):
+        return (
+            torch.device("cuda", tensor.get_device())
+            if allocation_of(tensor)
+            else base.device.__get__(tensor)
+        )
+
     def from_dlpack(producer):
         kind, device = producer.__dlpack_device__()
         return real_from_dlpack(_taken(producer, library.handle(device)) if kind == _CUDA else producer)
 
-    torch.Tensor.is_cuda = property(lambda tensor: allocation_of(tensor) is not None)
+    torch.Tensor.is_cuda = property(lambda x: base.is_cuda.__get__(x) or allocation_of(x) is not None)
     torch.Tensor.is_cpu = property(lambda tensor: base.is_cpu.__get__(tensor) and not tensor.is_cuda)
+    torch.Tensor.device = property(device_of)
     torch.Tensor.get_device = lambda tensor: allocation_of(tensor).stream.device if tensor.is_cuda else -1
     torch.Tensor.record_stream = lambda tensor, stream: allocation_of(tensor).recorded.append(stream.inner)
     torch.Tensor.__dlpack_device__ = lambda t: (_CUDA, t.get_device()) if t.is_cuda else real_dlpack_device(t)
