@@ -113,6 +113,7 @@ def command(tmp_path, monkeypatch, capsys):
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "neighbour_of_the_model.py").write_text("GAIN = 2\n")
     (tmp_path / "broken.py").write_text("x = 1\ndef f(:\n")
+    (tmp_path / "binary.py").write_bytes(b"\0\xff")
     (tmp_path / "needy.py").write_text("import a_module_that_is_absent\n")
     (tmp_path / "leaves.py").write_text("import sys\nsys.exit(0)\n")
     (tmp_path / "text.npy").write_text("1, 2, 3, and no array")
@@ -194,6 +195,7 @@ def test_explain_and_bench(line, text, command):
         ("cache trim lots", 2, "must be a number of bytes"),
         ("cache clear 5M", 2, "only `trim` takes a size"),
         ("explain broken.py:f", 4, "SyntaxError: invalid syntax, at broken.py:2: def f(:"),
+        ("explain binary.py:f", 4, "null bytes"),
         ("explain needy.py:f", 4, "'a_module_that_is_absent', at needy.py:1"),
         ("explain needy:f", 4, "'a_module_that_is_absent', at needy.py:1"),
         ("explain leaves.py:f", 4, "SystemExit: 0, at leaves.py:2"),

@@ -126,6 +126,19 @@ def test_the_function_may_catch_the_librarys_error():
     assert_same(fused(A), A * 2)
 
 
+def test_made_up_data_that_the_library_rejects_are_not_the_users_mistake():
+    sections = scipy.signal.butter(4, 0.2, output="sos")
+    assert_same(strict(lambda a: scipy.signal.sosfilt(sections, a))(A), scipy.signal.sosfilt(sections, A))
+
+    def counts(a):
+        return np.histogram(a, 4, (a.min() - 9, 0.1))[0]
+
+    with pytest.warns(plait.FallbackWarning, match="needs real values"):
+        assert_same(plait.fuse(counts)(A), counts(A))
+    with pytest.raises(ValueError, match="Percentiles must be"):
+        strict(lambda a: np.percentile(a, 200))(A)
+
+
 def test_an_error_leaves_the_arguments_as_numpy_does():
     def step(a):
         a[0] = a[1]

@@ -1,6 +1,7 @@
 """Writes into temporaries, views and arguments, against NumPy."""
 
 import copy
+import sys
 import textwrap
 
 import numpy as np
@@ -227,7 +228,6 @@ def test_writing_an_unusual_array_falls_back(x):
 
 
 @pytest.mark.parametrize("function", programs("""
-    x.flat[1:] = x.reshape(-1)[:-1]
     return (x.flat == 1) + 0
     f = x[0].flat; return sum(f) + sum(f)
     return x.view("i1") + 1
@@ -235,6 +235,77 @@ def test_writing_an_unusual_array_falls_back(x):
 def test_other_uses_of_flat_and_view_fall_back(function):
     with pytest.warns(plait.FallbackWarning, match="no fused form"):
         agree(function, plain, plait.fuse(function))
+
+
+@pytest.mark.parametrize("function", programs("""
+    x.flat[1:] = y[:-1]
+    x[np.arange(9) % 3 > 0] = y[:6]
+    np.fill_diagonal(x.reshape(3, 3), y[2::-1])
+    np.concatenate([y[4:], y[:4]], out=x)
+    np.ptp(y.reshape(3, 3), 0, out=x[:3])
+"""))  # fmt: skip
+def test_writes_that_numpy_does_not_buffer(function):
+    fused = strict(function)
+    agree(function, lambda: (np.arange(9.0), np.arange(9.0) ** 2), fused)
+    halves = lambda a: function(a[:9], a[9:])  # noqa: E731
+    agree(halves, lambda: [np.arange(18.0)])
+    for make in (lambda: [np.arange(9.0)] * 2, lambda: (a := np.arange(9.0), a[:])):
+        with pytest.warns(plait.FallbackWarning, match="shares (its )?memory"):
+            agree(function, make, plait.fuse(function))
+
+
+@pytest.mark.parametrize("function", programs("""
+    x[0] = 1; x[1] = y[0]
+    x.fill(y.max())
+    return np.array([y[0], 1], x.dtype)
+    x[[1]] = y[0] if y.dtype.kind != "f" else 0
+"""))  # fmt: skip
+def test_a_scalar_that_does_not_fit_a_signed_element(function):
+    fused = strict(function)
+    for value in (127.9, -128.9, 128.0, -129.0, np.nan, np.inf, 127, 128, -129):
+        agree(function, lambda: (np.zeros(2, "i1"), np.array([value])), fused)  # noqa: B023
+
+
+TOTAL = np.zeros(2)
+
+
+class Weights:
+    shared = np.zeros(2)
+
+    def __init__(self):
+        self.w, self.layers, self.named = np.zeros(2), [np.zeros(2)], {"w": np.zeros(2)}
+
+
+def test_an_update_stores_its_array_back():
+    module, model = sys.modules[__name__], Weights()
+
+    @strict
+    def step(model, g):
+        global TOTAL
+        model.w -= g
+        model.layers[-1] += g
+        model.named["w"] += model.w
+        for name in model.named:
+            model.named[name] *= 2
+        TOTAL += g
+        module.TOTAL += g
+
+    TOTAL[:] = 0
+    for _ in range(2):
+        step(model, np.ones(2))
+    assert [x[0] for x in (model.w, model.layers[0], model.named["w"], TOTAL)] == [-2, 2, -8, 4]
+
+
+@pytest.mark.parametrize("function", programs("""
+    m.shared += 1
+    m.w = m.w + 1
+    m.w = m.w[:]
+    m.layers[0] = m.w
+    m.named["w"] = m.w
+    m.named["v"] = m.named["w"]
+""", "m"))  # fmt: skip
+def test_any_other_store_of_an_array_falls_back(function):
+    falls_back(function, Weights(), match="stores into", calls=1)
 
 
 def test_a_captured_array_is_changed_at_every_call():

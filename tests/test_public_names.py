@@ -16,7 +16,13 @@ ENTRIES = [
     for cell in re.findall(r"^\| (`.*?`) \|", PAGE, re.MULTILINE)
     for owner, name, signature in re.findall(r"`(\w+)\.(\w+)(\(.*?\))?`", cell)
 ]
-RECORDS = {"axis", "step", "event", "error", "Report"}  # the compiler's own, of which only some fields are public
+RECORDS = {
+    "axis",
+    "step",
+    "event",
+    "error",
+    "Report",
+}  # the compiler's own, of which only some fields are public
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +46,12 @@ def owners():
     instances += [profile, timeline, pytorch.Report("inference")]
     return {type(each).__name__: each for each in instances} | {
         **{"plait": plait, "pl": pl, "pytorch": pytorch, "fused": fused, "kernel": kernel},
-        **{"Program": program, "generated": program.kernels[0], "Buffer": pl.Buffer, "error": plait.PlaitError("")},
+        **{
+            "Program": program,
+            "generated": program.kernels[0],
+            "Buffer": pl.Buffer,
+            "error": plait.PlaitError(""),
+        },
         **{"axis": schedule[value].axes[0], "step": timeline.events[0], "event": profile.events[0]},
     }
 

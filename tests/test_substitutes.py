@@ -2,6 +2,7 @@
 
 import abc
 import collections.abc
+import contextlib
 import logging
 import numbers
 import typing
@@ -103,6 +104,40 @@ def test_tracing_raises_no_floating_point_warning(mode):
     with warnings.catch_warnings(action="error"), np.errstate(all=mode):
         logs, top = function(X)
     assert (logs[0, 0], top) == (-np.inf, 6)
+
+
+@contextlib.contextmanager
+def filtered(category):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", category)
+        yield
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: np.errstate(invalid="raise"),
+        lambda: warnings.catch_warnings(action="error"),
+        lambda: filtered(RuntimeWarning),
+    ],
+)
+def test_a_function_that_asks_for_floating_point_errors_gets_them(setting):
+    def function(x):
+        try:
+            with setting():
+                return np.log(-x)
+        except (FloatingPointError, RuntimeWarning):
+            return x
+
+    assert falls_back(function, X, match="floating-point")[-1] is X
+
+
+def test_errors_of_other_warnings_do_not_hinder_fusing():
+    def function(x):
+        with filtered(DeprecationWarning):
+            return x + 1
+
+    follows(function)
 
 
 def test_settings_that_are_put_back():

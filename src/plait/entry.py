@@ -142,7 +142,7 @@ def build(
     def attempt(real_numbers: bool) -> tuple[Mirror, tuple[Trace, Results] | Failure]:
         with events.span("trace", name), Tracer() as tracer:
             mirror = Mirror(tracer, history, specs=ahead, real_numbers=real_numbers, overload=overload)
-            tracer.most_operations = MOST_OPERATIONS
+            tracer.most_operations, tracer.sees_error_state = MOST_OPERATIONS, True
             mirror.device = None if first is None else first.device
             try:
                 with mirror.substitutes.quietly():

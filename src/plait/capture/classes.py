@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.capture import trust
 from plait.capture.guards import MISSING, Source
-from plait.capture.standins import Dict, unchanged
+from plait.capture.standins import Dict, stays, unchanged
 
 if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
@@ -228,9 +228,10 @@ class Classes:
             def __setattr__(self, name: str, value: object) -> None:
                 if mirror.origin(self) is None:
                     return super().__setattr__(name, value)
-                if not isinstance(_lookup(type(self), name), _DataMember):
+                if isinstance(_lookup(type(self), name), _DataMember):
+                    return object.__setattr__(self, name, value)
+                if not stays(value, read(self, name)):
                     raise mirror.refuse_store(f"the attribute `{name}` of a {type(self).__name__}")
-                return object.__setattr__(self, name, value)
 
             def __dir__(self) -> Any:
                 raise mirror.refuse("`dir` of an object cannot be followed", "Use vars(obj), or name them.")

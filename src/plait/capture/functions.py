@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from plait.base.source import Line
 from plait.capture import trust
 from plait.capture.guards import MISSING, Source
-from plait.capture.standins import unchanged
+from plait.capture.standins import stays, unchanged
 
 if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
@@ -162,8 +162,9 @@ class Functions:
 
     def check_globals(self) -> None:
         for scope in self._globals.values():
-            for name in scope:
-                if name not in _SET_BY_PYTHON:
+            read = scope["__builtins__"]
+            for name, value in scope.items():
+                if name not in _SET_BY_PYTHON and not stays(value, read.get(name)):
                     raise self.mirror.refuse_store(f"the global `{name}`", self._line_that_stores(name))
 
     def _line_that_stores(self, name: str) -> Line | None:

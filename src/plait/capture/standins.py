@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from plait.capture import trust
 from plait.capture.callees import as_used
 from plait.capture.guards import MISSING, Source
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
 
 _get = object.__getattribute__
+
+
+def stays(new: object, old: object) -> bool:
+    """Whether a store puts an array back where it was, as `self.w -= step` does after changing it."""
+    return new is old and isinstance(new, np.ndarray)
 
 
 class Opaque:
@@ -89,8 +96,9 @@ class Module(types.ModuleType):
             raise AttributeError(f"module {_get(self, '_real').__name__!r} has no attribute {name!r}")
         return as_used(read[name], name, sys._getframe(1))
 
-    def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise _get(self, "_mirror").refuse_store(f"the attribute `{name}` of a module")
+    def __setattr__(self, name: str, value: object = None) -> None:
+        if not stays(value, _get(self, "_read").get(name)):
+            raise _get(self, "_mirror").refuse_store(f"the attribute `{name}` of a module")
 
     __delattr__ = __setattr__
 
@@ -117,6 +125,10 @@ class List(list[Any]):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return list, (list(self),)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not (isinstance(index, int | np.integer) and stays(value, self[index])):
+            self._refuse()
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise self._mirror.refuse_store("a list")
@@ -168,6 +180,10 @@ class Dict(dict[Any, Any]):
             raise KeyError(key)
         return value
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(self._real) is types.MappingProxyType or not stays(value, self.get(key)):
+            self._refuse()
+
     def copy(self) -> Any:
         if (kind := type(self._real)) is collections.defaultdict:
             return kind(self._mirror.attribute(self._real, self._source, "default_factory"), self.items())
@@ -197,9 +213,9 @@ def _on_a_copy(name: str) -> Callable[..., Any]:
 _METHODS: tuple[tuple[type, str, Callable[[str], object]], ...] = (
     (Dict, "keys values items __iter__ __reversed__ __len__ __eq__ __ne__", _after_filling),
     (Dict, "__or__ __ror__ __repr__ __reduce_ex__", _on_a_copy),
-    (Dict, "clear pop popitem setdefault update __setitem__ __delitem__ __ior__", lambda _: Dict._refuse),
+    (Dict, "clear pop popitem setdefault update __delitem__ __ior__", lambda _: Dict._refuse),
     (List, "append clear extend insert pop remove reverse sort", lambda _: List._refuse),
-    (List, "__setitem__ __delitem__ __iadd__ __imul__", lambda _: List._refuse),
+    (List, "__delitem__ __iadd__ __imul__", lambda _: List._refuse),
 )
 for _class, _names, _make in _METHODS:
     for _name in _names.split():

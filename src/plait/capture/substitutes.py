@@ -24,6 +24,7 @@ from plait.capture.standins import Type
 from plait.trace import is_traced, library_calls
 from plait.trace.creation import SUBSTITUTES
 from plait.trace.deferred import Deferred
+from plait.trace.dispatch import NO_FLOAT_ERRORS
 from plait.trace.elementwise import example
 from plait.trace.local import present
 
@@ -121,6 +122,7 @@ class Substitutes:
     def _catch_warnings(self, *, record: bool = False, module: Any = None, **options: Any) -> Iterator[None]:
         if record or module is not None:
             raise self.mirror.refuse("fused code raises no warnings to record", "Record them outside.")
+        self._require_no_errors(**options)
         with warnings.catch_warnings(**options):
             self._catching += 1
             try:
@@ -151,6 +153,13 @@ class Substitutes:
             problem = "the function changes the warning filters, which outlive the call"
             raise self.mirror.refuse(problem, "Do that inside `with warnings.catch_warnings():`.")
         add(*map(self.mirror.real, args), **{name: self.mirror.real(kwargs[name]) for name in kwargs})
+        self._require_no_errors(*args, **kwargs)
+
+    def _require_no_errors(self, /, *args: Any, action: object = None, **kwargs: Any) -> None:
+        """Of the arguments for a filter. NumPy's floating-point warnings are RuntimeWarnings."""
+        kinds = [x for x in map(self.mirror.real, (*args, *kwargs.values())) if isinstance(x, type)]
+        if (args[0] if args else action) == "error" and all(issubclass(RuntimeWarning, x) for x in kinds):
+            raise self.mirror.refuse("the function makes errors of floating-point warnings", NO_FLOAT_ERRORS)
 
     def _simplefilter(self, *args: Any, **kwargs: Any) -> None:
         self._filter(warnings.simplefilter, *args, **kwargs)

@@ -44,7 +44,7 @@ def diagnosed(error: BaseException) -> tuple[Status, str]:
         line, text = Line(error.filename, error.lineno), error.msg
     elif isinstance(error, PlaitError):
         line, text = error.line or line, in_one_line(error).rstrip(".")
-    elif line is None and not isinstance(error, _MISTAKES):
+    elif line is None and not isinstance(error, (*_MISTAKES, SyntaxError)):  # as for null bytes
         return Status.FAULT, "this is a fault in Plait. Please report it, with the traceback above"
     else:
         text = str(error)

@@ -22,6 +22,7 @@ from plait.trace.local import forward, present
 from plait.trace.number import Number
 from plait.trace.patches import reshaped
 from plait.trace.views import as_shape
+from plait.trace.writes import require_fit
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -33,6 +34,8 @@ def _gathered(tracer: Tracer, items: Any, dtype: DType) -> ir.Node:
         return tracer.node(tracer.operand(items), dtype)
     if not any(map(_is_traced, nested(items))):
         return tracer.lift(np.array(items, dtype)).node
+    for item in items:
+        require_fit(tracer, item, dtype)
     nodes = [_gathered(tracer, item, dtype) for item in items]
     shapes = [tracer.assume.resolve_all(node.shape) for node in nodes]
     if not all(same_shape(tracer, shapes[0], shape) for shape in shapes):

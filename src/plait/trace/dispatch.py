@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from plait.base.errors import PlaitError, ShapeError, TraceError
 from plait.base.source import user_line
 
@@ -20,6 +22,7 @@ RULES: dict[object, Callable[..., Any]] = {}
 MOST_OPERATIONS = 50_000
 OUTSIDE = "Do that outside the fused function, and pass the result in."
 NO_MUTATION = "Compute a new array instead, as in y = y + 1 or y = np.where(mask, value, y)."
+NO_FLOAT_ERRORS = "Fused code does not notice those. Test the result with np.isfinite instead."
 
 
 class _Thread(threading.local):
@@ -69,6 +72,8 @@ def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **
     check_owner(tracer)
     line = tracer.line = user_line()
     tracer.count()
+    if tracer.sees_error_state and "raise" in np.geterr().values():
+        raise refuse("the function has NumPy raise floating-point errors", NO_FLOAT_ERRORS)
     if tracer.locals:
         args, kwargs = map_nested(tracer.present, (args, kwargs))
     try:

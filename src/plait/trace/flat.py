@@ -11,6 +11,7 @@ import numpy as np
 from plait.trace import layout
 from plait.trace.array import COMPARISONS, Traced
 from plait.trace.dispatch import refuse, rule
+from plait.trace.writes import apart
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -58,9 +59,10 @@ class Flat:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Too few values are repeated and too many are dropped. The elements are written one by one."""
-        array, key, value = self._array, self._checked(key), self._array.tracer.present(value)
-        if type(value) is Traced and not value.scalar and value.memory is array.memory is not None:
-            self._unknown()
+        with apart(self._array.tracer, self._array, [value]) as array:
+            self._assign(array, self._checked(key), array.tracer.present(value))
+
+    def _assign(self, array: Traced, key: Any, value: Any) -> None:
         if np.ndim(value):
             if not isinstance(key, slice) or not np.size(value):
                 self._unknown()

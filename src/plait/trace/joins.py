@@ -34,8 +34,9 @@ def concatenate(tracer: Tracer, arrays: Any, axis: Any = 0, out: Any = None, **o
     if out is not None:
         if options.get("dtype") is not None:
             raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were given.")
-        options["dtype"] = apart(tracer, out, _pieces(arrays)).dtype
-        return deliver(tracer, out, concatenate(tracer, arrays, axis, **options))
+        with apart(tracer, out, _pieces(arrays)) as array:
+            options["dtype"] = array.dtype
+            return deliver(tracer, out, concatenate(tracer, arrays, axis, **options))
     operands, axis = [tracer.operand(piece) for piece in _pieces(arrays)], pinned(axis)
     with np.errstate(all="ignore"):
         dtype = tracer.supported(np.concatenate([example(x) for x in operands], axis, **options).dtype)

@@ -37,6 +37,11 @@ if TYPE_CHECKING:
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type, np.dtype, np.generic, type(None))
 _BOUND = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY)
+_ATTEMPTS = 3
+
+
+class TrialError(ValueError):
+    """Not a `ShapeError`, since the made-up data may be to blame: only the plain function can tell."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,16 +96,16 @@ def _argument(tracer: Tracer, value: Any) -> tuple[Traced, _Form]:
 
 
 def _made_up(form: _Form, shape: tuple[int, ...], attempt: int) -> Any:
-    """Data that few functions mind: identity matrices, rising fractions, the index 0. Then, fewer zeros."""
+    """Data that few functions mind: identity matrices, rising fractions, the index 0. Then, more ones."""
     stored = [shape[axis] for axis in form.order]
-    if form.dtype == BOOL or (attempt and form.dtype.kind in "iu"):
+    if form.dtype == BOOL or attempt > (form.dtype.kind not in "iu"):
         array = np.ones(stored, form.dtype)
     elif form.dtype.kind in "iu" or (len(shape) > 1 and not attempt):
         array = np.zeros(stored, form.dtype)
     else:
         array = np.linspace(0.25, 0.75, math.prod(shape)).astype(form.dtype, copy=False).reshape(stored)
     array = array.transpose(_inverse(form.order))
-    if len(shape) > 1 and form.dtype.kind not in "biu":
+    if len(shape) > 1 and form.dtype.kind not in "biu" and attempt < 2:
         diagonal = np.arange(min(shape[-2:]))
         array[..., diagonal, diagonal] += 1
     return array[()] if form.scalar else array
@@ -152,8 +157,13 @@ def call(tracer: Tracer, name: str, function: Callable[..., Any], *args: Any, po
     expected = [(form.shape, form.dtype) for form in results]
 
     def run(*arrays: Any) -> tuple[Any, ...]:
-        values = leaves(apply([form.restore(x) for form, x in zip(forms, arrays, strict=True)]))
-        values = [value for value in values if value is not None]
+        try:
+            found = apply([form.restore(x) for form, x in zip(forms, arrays, strict=True)])
+        except ValueError as error:
+            if "read-only" not in str(error):  # some of SciPy's Cython asks to write what it only reads
+                raise
+            found = apply([form.restore(x.copy()) for form, x in zip(forms, arrays, strict=True)])
+        values = [value for value in leaves(found) if value is not None]
         if not pointwise and [(value.shape, value.dtype) for value in values] != expected:
             raise ValueError
         return tuple([form.store(value) for form, value in zip(results, values, strict=True)])
@@ -214,7 +224,7 @@ def _try_all(
         raise refuse(
             f"{name} runs as a library call, which needs to know every extent", "Give the extent in the Spec."
         )
-    for attempt in range(2):
+    for attempt in range(_ATTEMPTS):
         data = [
             _example(value, partial(_made_up, form, form.shape, attempt))  # type: ignore[arg-type]
             for value, form in zip(given, forms, strict=True)
@@ -223,10 +233,12 @@ def _try_all(
             with np.errstate(all="ignore"):
                 found = apply(data)
             break
-        except Exception:
-            if attempt:
+        except Exception as error:
+            if attempt == _ATTEMPTS - 1:
                 # The function may catch this, although only the made-up data are to blame.
                 tracer.checks.append(Check(tracer.node(True, BOOL), f"{name} failed", tracer.line))
+                if type(error) is ValueError:
+                    raise TrialError(error) from None
                 raise
     results = _arrays(name, found)
     if any(np.may_share_memory(result, argument) for result in results for argument in data):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -216,10 +217,9 @@ rule(np.argmax, "ndarray.argmax")(partial(_position, "argmax"))
 
 @rule(np.ptp)
 def ptp(tracer: Tracer, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
-    if out is not None:
-        apart(tracer, out, [a])
     high, low = (_extreme(name, tracer, a, axis, None, keepdims) for name in ("max", "min"))
-    return into(tracer, out, map_ufunc(tracer, np.subtract, high, low), exactly=True)
+    with nullcontext() if out is None else apart(tracer, out, [a]):
+        return into(tracer, out, map_ufunc(tracer, np.subtract, high, low), exactly=True)
 
 
 @rule(np.count_nonzero)

@@ -26,7 +26,7 @@ from plait.trace.number import pinned
 from plait.trace.patches import reshaped
 from plait.trace.rows import Row
 from plait.trace.views import ravel, window
-from plait.trace.writes import assigned, store, target
+from plait.trace.writes import apart, assigned, store, target
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -93,9 +93,11 @@ def scatter(tracer: Tracer, array: Traced, key: tuple[Any, ...], value: Any) -> 
     if type(value) is Traced and type(row := value.memory) is Row and not value.step and row.is_at(selection):
         return  # the second half of `x[i] += v`
     masked = len(key) == 1 and type(key[0]) is np.ndarray and key[0].dtype == bool
-    if masked and key[0].ndim == array.ndim and np.ndim(value) > 1:
+    unbuffered = masked and key[0].ndim == array.ndim
+    if unbuffered and np.ndim(value) > 1:
         raise TypeError("boolean array indexing assignment requires a 0 or 1-dimensional input")
-    put_selected(selection, assigned(tracer, value, array.dtype, selection.shape), given=value)
+    with apart(tracer, array, [value] if unbuffered and np.ndim(value) else []):
+        put_selected(selection, assigned(tracer, value, array.dtype, selection.shape), given=value)
 
 
 def at(ufunc: np.ufunc, tracer: Tracer, a: Any, indices: Any, b: Any) -> None:
@@ -190,7 +192,8 @@ def fill_diagonal(tracer: Tracer, a: Any, val: Any, wrap: Any = False) -> None:
     step = 1 + sum(shape[-1] ** k for k in range(1, array.ndim))
     index = np.arange(math.prod(shape) if wrap or array.ndim > 2 else min(shape) * shape[1], step=step)
     if (value := _cycled(tracer, val, array, index.size)) is not None:
-        put_selected(select(tracer, array, np.unravel_index(index, shape)), value)
+        with apart(tracer, array, [val]):
+            put_selected(select(tracer, array, np.unravel_index(index, shape)), value)
 
 
 for _name in (*SCANS, "subtract", "divide"):

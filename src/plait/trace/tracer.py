@@ -62,6 +62,7 @@ class Tracer:
 
     keeps_products = True  # or else they are written out as multiplications and sums
     most_operations = math.inf  # or MOST_OPERATIONS, where a user's loop could go on for ever
+    sees_error_state = False  # whether any "raise" in NumPy's is the function's own doing
     shorter = "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside."
     present = staticmethod(present)
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, DType
+from plait.base.dtypes import BOOL, F64, FLOATS, DType
 from plait.base.sizes import Shape
+from plait.base.strided import may_share
 from plait.graph.ir import Node
+from plait.graph.ranges import integer_range
 from plait.trace.array import Traced
 from plait.trace.dispatch import RULES, check_owner, refuse, rule
 from plait.trace.elementwise import (
@@ -24,6 +27,7 @@ from plait.trace.elementwise import (
     same_shape,
     spell,
 )
+from plait.trace.gathers import forbid
 from plait.trace.patches import reshaped
 from plait.trace.views import index_kind, window
 
@@ -82,8 +86,23 @@ def assigned(tracer: Tracer, value: Any, dtype: DType, shape: Shape) -> Node:
     return _fitted(tracer, tracer.node(tracer.operand(value), dtype, _as_assigned), shape)
 
 
+def require_fit(tracer: Tracer, value: Any, dtype: DType) -> None:
+    """NumPy raises if a scalar does not fit the signed element that it is put into, where an array wraps."""
+    if type(value) is not Traced or not value.scalar or dtype.kind != "i" or not tracer.keeps_products:
+        return
+    limits, number = np.iinfo(dtype), cast(Any, value)
+    if value.dtype in FLOATS:
+        forbid(tracer, np.isnan(number).node, "cannot convert float NaN to integer", ValueError)
+        number = np.trunc(number.astype(F64))
+    elif limits.min <= (known := integer_range(value.node))[0] and known[1] <= limits.max:
+        return
+    beyond = (number < limits.min) | (number >= limits.max + 1)
+    forbid(tracer, beyond.node, f"a number is out of bounds for {dtype}", OverflowError)
+
+
 def assign(tracer: Tracer, array: Traced, value: Any) -> None:
     """`array[...] = value`, for a target."""
+    require_fit(tracer, value, array.dtype)
     if type(value) is Traced and value.memory is not None and value.place == array.place:
         return  # the second half of `x[i] += v`
     store(array, assigned(tracer, value, array.dtype, array.extents))
@@ -137,14 +156,21 @@ def fill_method(tracer: Tracer, array: Traced, value: Any) -> None:
         assign(tracer, target(tracer, array), value)
 
 
-def apart(tracer: Tracer, out: Any, operands: Sequence[Any]) -> Traced:
+@contextmanager
+def apart(tracer: Tracer, out: Any, operands: Sequence[Any]) -> Iterator[Traced]:
     """The target of a function that writes part of its result before it has read all its operands."""
     array = target(tracer, out, "output array")
-    for other in map(tracer.present, operands):
-        if other is array or (type(other) is Traced and array.memory and other.memory is array.memory):
-            problem = "`out=` shares memory with an operand, which NumPy would read after it has changed"
-            raise refuse(problem, "Assign the result to it, as in out[...] = result.")
-    return array
+    others = [x for x in map(tracer.present, operands) if type(x) is Traced and not x.scalar]
+    for other in others:
+        memory = array.memory if other.memory is array.memory else None
+        if other is array or (memory and may_share(memory.place(array.step), memory.place(other.step))):
+            problem = (
+                "what is written shares memory with an operand, which NumPy would read after it has changed"
+            )
+            raise refuse(problem, "Copy the operand first.")
+    yield array
+    for other in others:
+        assert other.node  # a read after the write, in case they are two arguments that overlap
 
 
 def deliver(tracer: Tracer, out: Any, result: Traced) -> Traced:
