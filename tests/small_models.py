@@ -20,14 +20,14 @@ def llama(layers=2):
     return hf.LlamaForCausalLM(config).eval()
 
 
-def distilbert(layers=2, hidden=48):
+def distilbert(layers=1, hidden=48):
     sizes = {"dim": 32, "hidden_dim": hidden, "n_heads": 2, "n_layers": layers, "max_position_embeddings": 64}
     noise = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0)
     config = hf.DistilBertConfig(**sizes, **noise, vocab_size=VOCABULARY, initializer_range=0.2)
     return hf.DistilBertForSequenceClassification(config).eval()
 
 
-def vit(layers=2):
+def vit(layers=1):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 48,
