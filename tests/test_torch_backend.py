@@ -11,6 +11,7 @@ pytest.importorskip("torch")
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_helpers import (
     assert_alike,
@@ -300,11 +301,27 @@ def test_graphs_that_plait_cannot_take():
         assert reason in str(reports(clear=True))
 
 
-def test_a_region_that_fails_to_compile_runs_in_pytorch(monkeypatch):
+def test_ragged_tensors_are_taken_apart():
+    x = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)], layout=torch.jagged)
+    assert_alike(torch.compile(lambda x: x * 2 + 1, backend="plait")(x).values(), x.values() * 2 + 1)
+    assert fused() == {"mul", "add"}
+
+
+def test_batched_and_forward_gradients_are_left_to_pytorch():
+    x, fast = torch.tensor([1.0, 2], requires_grad=True), compiled(lambda x: x * x)
+    assert torch.autograd.functional.jacobian(fast, x, vectorize=True).tolist() == [[2, 0], [0, 4]]
+    with forward_ad.dual_level():
+        result = fast(forward_ad.make_dual(x.detach(), torch.ones(2)))
+        assert forward_ad.unpack_dual(result).tangent.tolist() == [2, 4]
+    assert [report.reruns.total() for report in reports()] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("part", ["region.compile_graph", "compiler.cut"])
+def test_what_fails_to_compile_runs_in_pytorch(part, monkeypatch):
     def broken(*args, **options):
         raise plait.ScheduleError("no room")
 
-    monkeypatch.setattr("plait.pytorch.region.compile_graph", broken)
+    monkeypatch.setattr(f"plait.pytorch.{part}", broken)
     x = torch.randn(3, 4)
     with pytest.warns(plait.FallbackWarning, match="no room"):
         assert_alike(torch.compile(lambda x: x.t().exp() + 1, backend="plait")(x), x.t().exp() + 1)

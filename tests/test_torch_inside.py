@@ -13,6 +13,7 @@ import torch
 from handmade import python
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch_helpers import assert_alike, fresh, fused, left  # noqa: F401
 
 import plait
@@ -152,6 +153,40 @@ def test_gradients_are_never_dropped(inside):
             called(function)(x)
     with pytest.warns(plait.FallbackWarning), pytest.raises(RuntimeError, match="requires grad"):
         called(plait.fuse(lambda x: np.exp(x)))(x)
+
+
+@pytest.mark.filterwarnings("ignore::plait.FallbackWarning")
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "inside"])
+def test_transforms_see_the_plain_function(inside):
+    def forward(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(square(forward_ad.make_dual(x, torch.ones(2)))).tangent
+
+    x, square = torch.tensor([1.0, 3]), plait.fuse(lambda x: x * x)
+    assert square(x).tolist() == [1, 9]  # the entry for plain tensors must not take the others
+    for function, expected in [
+        (forward, [2, 6]),
+        (lambda x: torch.func.jvp(lambda x: square(x), (x,), (torch.ones(2),))[1], [2, 6]),
+        (lambda x: torch.func.grad(lambda x: square(x).sum())(x), [2, 6]),
+        (lambda x: torch.vmap(lambda x: square(x))(x[None])[0], [1, 9]),
+    ]:
+        assert (torch.compile(function, backend="plait") if inside else function)(x).tolist() == expected
+    with forward_ad.dual_level(), pytest.raises(plait.TraceError, match="forward-mode"):
+        add(x, forward_ad.make_dual(x, x))
+
+
+def test_a_backward_pass_notices_that_a_saved_tensor_has_changed():
+    @plait.fuse(strict=True)
+    def accumulate(total, x):
+        total[1:] += x[1:]
+
+    weight, total, x = torch.ones(3, requires_grad=True), torch.ones(3), torch.ones(3)
+    for change in (accumulate, accumulate, lambda total, x: add(x, x, total)):
+        stale, sound = (weight * total).sum(), (weight * x).sum()
+        change(total, x)
+        sound.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
 
 
 def test_an_autograd_function_trains_through_fused_functions():

@@ -54,6 +54,10 @@ class Aliases:
         self._held.append(_Held(place, array, mirror.tracer.array(*layout, permit=permit)))
         return self._held[-1].traced
 
+    def changed(self) -> list[Traced]:
+        """The stand-ins of the arrays that the function has written into."""
+        return [each.traced for each in self._held if each.traced.memory in self.mirror.tracer.changed]
+
     def finish(self) -> None:
         """A trace takes its arrays to be apart. That is right too if no read could see a write to another."""
         mirror, turns = self.mirror, {memory: k for k, memory in enumerate(self.mirror.tracer.changed)}

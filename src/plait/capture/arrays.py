@@ -22,6 +22,8 @@ __all__ = [
     "is_array",
     "is_ready",
     "is_tensor",
+    "is_transformed",
+    "note_write",
     "obstacle",
     "prepared",
     "run_plain",
@@ -46,12 +48,32 @@ def _needs_grad(tensor: Any) -> bool:
     return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
 
 
+def is_transformed(tensor: Any) -> bool:
+    """Whether it is more than its memory: batched, wrapped by `torch.func`, or with a forward gradient."""
+    torch = sys.modules["torch"]
+    wrappers, forward = torch._C._functorch, torch.autograd.forward_ad
+    if wrappers.is_functorch_wrapped_tensor(tensor) or wrappers.is_legacy_batchedtensor(tensor):
+        return True
+    return bool(forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None)
+
+
+def note_write(output: Any) -> None:
+    """PyTorch then refuses a backward pass that needs the tensor's old values."""
+    if is_tensor(output) and not output.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(output)
+
+
 def _tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
     torch = sys.modules["torch"]
     if _needs_grad(tensor):
         return (
             "a tensor that requires grad",
             "Call the function under torch.no_grad(), or pass tensor.detach().",
+        )
+    if is_transformed(tensor):
+        return (
+            "a tensor of vmap, torch.func or forward-mode autograd",
+            "Call the function from a torch.autograd.Function that has a `vmap` or a `jvp`.",
         )
     if not (tensor.is_cpu or is_on_gpu(tensor)):
         return f"a tensor on {tensor.device}", "Pass tensor.cpu()."
@@ -99,7 +121,9 @@ def _dtype_obstacle(dtype: DType) -> tuple[str, str] | None:
 
 def prepared(array: Any) -> Any:
     """A view that kernels can read, or else a copy. It raises for a tensor that must not be fused."""
-    if not isinstance(array, np.ndarray | Tensor) and (not array.is_cpu or _needs_grad(array)):
+    if not isinstance(array, np.ndarray | Tensor) and (
+        not array.is_cpu or _needs_grad(array) or is_transformed(array)
+    ):
         raise LookupError
     return made_ready(view_of(array))
 

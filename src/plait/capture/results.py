@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.capture import classes, trust
+from plait.capture import arrays, classes, trust
 from plait.capture.mirror import Mirror
 from plait.streams.host import is_numeric, made_ready
 from plait.streams.stream import snapshot
@@ -35,6 +35,9 @@ class Results:
         for leaf in nested(result):
             settled_form(leaf)
         self.value = self._of(result)
+        for origin in map(mirror.origin, mirror.aliases.changed()):
+            if origin and arrays.is_tensor(origin[0]):
+                self.lines.append(f"{mirror.guards.name(arrays.note_write)}({origin[1].name})")
 
     def _of(self, value: Any) -> str:
         if id(value := settled_form(value)) not in self._made:

@@ -60,6 +60,8 @@ def _in_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
         torch._dynamo.graph_break("Plait has no gradients")
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        torch._dynamo.graph_break("Plait has no rules for vmap, torch.func or forward-mode autograd")
     if not all([type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors]):
         torch._dynamo.graph_break("Plait takes plain tensors")
     kinds = [(x.dtype, tuple([n if has_static_value(n) else None for n in x.shape])) for x in tensors]

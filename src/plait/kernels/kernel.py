@@ -144,7 +144,7 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
         for k, result in enumerate(found if isinstance(found, tuple) else (found,), count):
             if ready[k] is not views[k]:
                 operands.write_back(views[k], result)
-            operands.note_write(given[k])
+            arrays.note_write(given[k])
             results.append(export(result) if given[k] is None else given[k])
         return tuple(results) if isinstance(found, tuple) else results[0]
 
@@ -153,7 +153,7 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
         gpu.common_device(args)  # before anything asks the driver
         results = gpu.on_gpu(call, args, [operands.viewed(definition, k, x) for k, x in enumerate(args)])
         for output in args[definition.inputs :]:
-            operands.note_write(output)
+            arrays.note_write(output)
         return results
 
     def _remember(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
@@ -95,12 +94,6 @@ def write_back(view: Any, result: Any) -> None:
         view.assign(result)
     else:
         view[...] = result
-
-
-def note_write(output: Any) -> None:
-    """PyTorch then refuses a backward pass that needs the tensor's old values."""
-    if arrays.is_tensor(output) and not output.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(output)
 
 
 def check_apart(definition: Definition, outputs: Sequence[Any]) -> None:

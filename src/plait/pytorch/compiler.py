@@ -12,8 +12,10 @@ import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 
 from plait.base.errors import TraceError
+from plait.capture.arrays import is_transformed
 from plait.program import checked_target, default_target
 from plait.pytorch import report as reporting
 from plait.pytorch.cutting import Cut, cut
@@ -72,7 +74,35 @@ def compile_aten(
     module: fx.GraphModule, example_inputs: object, *, kind: str, target: str, strict: bool = False
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of the graph's inputs. It empties the list, so that each can be freed early."""
-    translator, report = Translator(module.graph, target), Report(kind)
+    report = Report(kind)
+    try:
+        forward = _compiled(module, report, target, strict)
+    except Exception as error:
+        if strict:
+            raise
+        reason, report = warn_of_failure(error), Report(kind)
+        report.left.update((str(x.target), reason) for x in module.graph.nodes if x.op.startswith("call_"))
+        forward = lambda inputs: module(*inputs)  # noqa: E731
+    reporting.recent.append(report)
+    reporting.log.info("%s", report)
+
+    def run(inputs: list[Any]) -> Any:
+        # Dynamo keeps batched tensors from the other graphs, but does not see a backward pass.
+        if (kind == "backward" or forward_ad._current_level >= 0) and any(
+            isinstance(x, torch.Tensor) and is_transformed(x) for x in inputs
+        ):
+            report.note_rerun("all", "a tensor is batched, or has a forward gradient")
+            return module(*inputs)
+        return forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _compiled(
+    module: fx.GraphModule, report: Report, target: str, strict: bool
+) -> Callable[[list[Any]], Any]:
+    translator = Translator(module.graph, target)
     steps = [
         made for step in cut(module.graph, translator) for made in _built(step, translator, report, strict)
     ]
@@ -87,15 +117,7 @@ def compile_aten(
     if strict and report.left:
         name, reason = next(iter(report.left))
         raise TraceError(f"{name} would be left to PyTorch: {reason}", None, 'Leave out the option "strict".')
-    forward = fx.GraphModule(module, _assembled(module.graph, steps, translator)).forward
-    reporting.recent.append(report)
-    reporting.log.info("%s", report)
-
-    def run(inputs: list[Any]) -> Any:
-        return forward(inputs)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return fx.GraphModule(module, _assembled(module.graph, steps, translator)).forward
 
 
 def _built(

@@ -63,8 +63,9 @@ class Metadata:
     def _note(self, size: Any, node: fx.Node, method: str | None, axis: int) -> None:
         if not isinstance(size, torch.SymInt) or size.node.hint is None or size.node.shape_env is None:
             return
-        if (expression := size.node.expr).is_Symbol and expression not in self._sizes:
-            low = size.node.shape_env.var_to_range[expression].lower
+        expression, ranges = size.node.expr, size.node.shape_env.var_to_range  # a ragged size has no range
+        if expression.is_Symbol and expression in ranges and expression not in self._sizes:
+            low = ranges[expression].lower
             symbol = Symbol(f"s{len(self.sources)}", min(int(low), 2) if low >= 0 else None)
             self._sizes[expression] = symbol.size
             self.sources[symbol] = Source(node, method, axis, size.node.hint)
