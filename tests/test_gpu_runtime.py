@@ -191,6 +191,21 @@ def test_nvrtc_is_cached_on_disk(monkeypatch):
         nvrtc.build(SOURCE, 90)
 
 
+def test_nvrtc_takes_no_header_from_the_working_directory(tmp_path, monkeypatch):
+    for name in ("plait.cuh", "hardware.cuh"):
+        (tmp_path / name).write_text("#error another project's")
+    monkeypatch.chdir(tmp_path)
+    assert nvrtc.build(SOURCE.replace("hardware.cuh", "plait.cuh"), 80).cubin
+
+
+def test_a_broken_nvrtc_is_no_fault_of_plaits(monkeypatch):
+    library = nvrtc._library()[0]
+    status = library.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE
+    monkeypatch.setattr(library, "nvrtcCompileProgram", lambda *args: (status,))
+    with pytest.raises(plait.DeviceError, match="libnvrtc-builtins"):
+        nvrtc.build("", 80)
+
+
 def test_nvrtc_errors():
     with pytest.raises(plait.PlaitError, match='"nonsense" is undefined'):
         nvrtc.build("nonsense x;", 80)

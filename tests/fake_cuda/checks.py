@@ -96,6 +96,20 @@ def test_exported_memory_waits_for_streams_that_are_gone(driver):
     assert names(driver)[-8:].count("cuCtxRecordEvent") == 1
 
 
+def test_memory_that_is_dropped_during_a_capture_is_given_back_after_it(driver, monkeypatch):
+    gc.collect()
+    before, stream = driver.machine.pooled_bytes(), torch.cuda.Stream()
+    dropped = [plait.tensor(A, "cuda"), torch.from_dlpack(plait.tensor(A, "cuda"))]
+    with torch.cuda.stream(stream), monkeypatch.context() as patch:
+        patch.setattr(driver, "capturing", {stream.cuda_stream})
+        driver.calls.clear()
+        dropped.clear()
+        assert set(names(driver)) == {"cuCtxPushCurrent", "cuStreamIsCapturing", "cuCtxPopCurrent"}
+    assert driver.machine.pooled_bytes() > before
+    plait.tensor(A, "cuda")
+    assert driver.machine.pooled_bytes() == before
+
+
 def test_nothing_leaks(driver):
     def work():
         with plait.Stream("cuda") as stream:

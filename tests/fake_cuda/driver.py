@@ -28,6 +28,7 @@ TOTAL_BYTES = 16 << 30
 _CONTEXT, _POOL = 0x100, 0x200  # plus the device's number
 _PARAMETERS = re.compile(r'extern "C" __global__.*?\bkernel\((.*?)\)\s*\{', re.DOTALL)
 _WITHOUT_CONTEXT = re.compile(r"cu(Init|Driver|Device|GetError|Ctx(Push|Pop|Get)Current)")
+_SPOILS_A_CAPTURE = ("cuCtxRecordEvent", "cuCtxSynchronize", "cuMemFreeAsync")
 
 
 class StatusError(Exception):
@@ -51,6 +52,7 @@ class Driver:
         self.running = threading.Event()  # while it is clear, no event completes
         self.running.set()
         self.registers = None  # to stand for every kernel's
+        self.capturing = set()  # streams whose work would go into a CUDA graph
         self.events, self._functions, self._binaries, self._callbacks = {}, {}, {}, {}
         self._handles, self._thread = itertools.count(1 << 20, 8), threading.local()
 
@@ -91,6 +93,8 @@ class Driver:
                     raise StatusError(status)
                 if not self.contexts and not _WITHOUT_CONTEXT.match(name):
                     raise StatusError("INVALID_CONTEXT")
+                if self.capturing and name in _SPOILS_A_CAPTURE:
+                    raise StatusError("STREAM_CAPTURE_UNSUPPORTED")
                 method(*args)
             except StatusError as error:
                 return int(getattr(CUresult, f"CUDA_ERROR_{error}"))
@@ -190,6 +194,9 @@ class Driver:
 
     def cuStreamSynchronize(self, stream: Word):
         self.machine.wait_on_host(self._stream(stream).clock)
+
+    def cuStreamIsCapturing(self, stream: Word, out: OutInt):
+        out[0] = self._stream(stream).handle in self.capturing
 
     def cuStreamWaitEvent(self, stream: Word, event: Word, flags: c_uint):
         join(self._stream(stream).clock, self.events[event]["clock"])

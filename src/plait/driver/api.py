@@ -32,10 +32,13 @@ _REMEDIES = {
     "OUT_OF_MEMORY": FREE_MEMORY,
     "LAUNCH_OUT_OF_RESOURCES": "Use fewer threads in a block, or smaller tiles.",
     "COOPERATIVE_LAUNCH_TOO_LARGE": "Use fewer blocks. Under MPS, a process may have only a part of the GPU.",
+    "LAUNCH_TIMEOUT": "A GPU that drives a display ends long kernels. Restart the process, and use another.",
+    "SYSTEM_NOT_READY": "Start the driver's daemons, such as the fabric manager.",
+    "COMPAT_NOT_SUPPORTED_ON_DEVICE": f"Take the `compat` folder out of LD_LIBRARY_PATH. {_UPGRADE}",
+    "CONTEXT_IS_DESTROYED": "Another library has reset the GPU. Restart the process.",
     **dict.fromkeys(("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER"), _UPGRADE),
-    **dict.fromkeys(
-        ("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_FAILED"), _FAULT
-    ),
+    **dict.fromkeys(("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC"), _FAULT),
+    **dict.fromkeys(("ILLEGAL_INSTRUCTION", "HARDWARE_STACK_ERROR", "ASSERT", "LAUNCH_FAILED"), _FAULT),
     **{f"STREAM_CAPTURE_{how}": _CAPTURE for how in ("UNSUPPORTED", "INVALIDATED", "IMPLICIT")},
 }
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from plait.driver.api import cu
-from plait.driver.queues import Event, Queue, this_thread
+from plait.driver.device import Device
+from plait.driver.queues import Event, Queue, current_queue, this_thread
 
 _MOST_OTHERS = 64
+
+_postponed: dict[Device, list[tuple[Memory, Queue]]] = {}  # each with the queue that was capturing
 
 
 class Memory:
@@ -53,9 +56,18 @@ class Memory:
         for other in (self._others or {}).values():
             self.queue.wait(other)
 
+    def _drop(self) -> None:
+        """The collector may run while a CUDA graph is captured, and a release would spoil that graph."""
+        device = self.queue.device
+        _release_postponed(device)
+        if (current := current_queue(device)).is_capturing():
+            _postponed.setdefault(device, []).append((self, current))
+        else:
+            self._release()
+
     def __del__(self) -> None:
         if self._others:
-            self.queue.device.finalise(self._release)
+            self.queue.device.finalise(self._drop)
 
 
 class Block(Memory):
@@ -66,6 +78,7 @@ class Block(Memory):
     def __init__(self, queue: Queue, size: int) -> None:
         Memory.__init__(self, queue, None)
         self.address, self.exported = 0, False
+        _release_postponed(queue.device)
         self.address = queue.device.allocate(size, queue.handle)
 
     def export(self) -> None:
@@ -81,4 +94,12 @@ class Block(Memory):
 
     def __del__(self) -> None:
         if self.address:
-            self.queue.device.finalise(self._release)
+            self.queue.device.finalise(self._drop)
+
+
+def _release_postponed(device: Device) -> None:
+    for memory, queue in _postponed.pop(device, ()):
+        if queue.is_capturing():
+            _postponed.setdefault(device, []).append((memory, queue))
+        else:
+            memory._release()

@@ -17,6 +17,12 @@ INSTALL = "Install the CUDA packages: pip install 'plait[cuda]'."
 
 # Plait writes each FMA that it wants, and division, square roots and subnormals must give NumPy's bits.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+_REMEDIES = {
+    "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE": (
+        "NVRTC needs the libnvrtc-builtins of its own version. Reinstall it, or check LD_LIBRARY_PATH."
+    ),
+    "NVRTC_ERROR_OUT_OF_MEMORY": "Free some of the host's memory.",
+}
 _HAS_CACHE = (12, 9)
 _FRAME = re.compile(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads")
 _REGISTERS = re.compile(rf"entry function '{ENTRY}'.*?Used (\d+) registers", re.DOTALL)
@@ -57,14 +63,15 @@ def _call(name: str, *args: Any) -> Any:
 
 
 @functools.cache
-def _headers() -> tuple[str, ...]:
-    return tuple(path.read_text() for path in sorted(INCLUDE.glob("*.cuh")))
+def _headers() -> dict[str, str]:
+    """NVRTC gets their text. With an include path, it would look in the working directory first."""
+    return {path.name: path.read_text("utf-8") for path in sorted(INCLUDE.glob("*.cuh"))}
 
 
 @functools.lru_cache(512)
 def build(source: str, arch: int, unmet: int = 0) -> Binary:
     """Machine code for a compute capability, such as 90. `unmet` picks the variant, as `cuda.module` says."""
-    key = disk.key("nvrtc", repr((version(), arch, unmet)), source, *_headers())
+    key = disk.key("nvrtc", repr((version(), arch, unmet)), source, *_headers().values())
     if (entry := disk.read(key)) is not None:
         head, _, cubin = entry.partition(b"\n")
         return Binary(cubin, *json.loads(head))
@@ -81,16 +88,19 @@ def _compile(source: str, arch: int, unmet: int) -> Binary:
             f"and does not know sm_{arch}",
             remedy="Upgrade it: pip install --upgrade nvidia-cuda-nvrtc.",
         )
-    options = [*_OPTIONS, f"--gpu-architecture=sm_{arch}", f"-I{INCLUDE}", f"-DPLAIT_UNMET={unmet}ull"]
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{arch}", f"-DPLAIT_UNMET={unmet}ull"]
     options += ["--ptxas-options=--verbose"]
     # NVRTC's own cache starts the driver, which a later fork cannot use, and a hit there reports no figures.
     options += ["--no-cache"] * (version() >= _HAS_CACHE)
-    program = _call("nvrtcCreateProgram", source.encode(), b"plait.cu", 0, [], [])
+    texts, names = ([each.encode() for each in part] for part in (_headers().values(), _headers()))
+    program = _call("nvrtcCreateProgram", source.encode(), b"plait.cu", len(names), texts, names)
     try:
         (status,) = _library()[0].nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _text(program, "ProgramLog")
         if status:
             problem = f"NVRTC could not compile a kernel ({status.name}):\n{log}"
+            if status.name in _REMEDIES:
+                raise DeviceError(problem, remedy=_REMEDIES[status.name])
             raise PlaitError(problem, remedy="This is a fault in Plait. Please report it.")
         cubin, ptx = _fetch(program, "CUBIN"), _text(program, "PTX")
     finally:

@@ -51,6 +51,10 @@ class Queue:
     def synchronize(self) -> None:
         cu.cuStreamSynchronize(self.handle)
 
+    def is_capturing(self) -> bool:
+        """Whether its work goes into a CUDA graph. That of the legacy stream never does."""
+        return self.handle != LEGACY and bool(cu.cuStreamIsCapturing(self.handle))
+
 
 class _Owned:
     """A handle that is destroyed with this object. The driver defers that until its work is done."""
