@@ -311,7 +311,8 @@ def test_a_debugger_stops_in_a_loop_body_and_computes_there():
     assert seen == ["Vector(10, int64)", "Vector(13, int64)"]
 
 
-def test_a_breakpoint_may_have_a_condition():
+@pytest.mark.parametrize("options", [{}] + [{"backend": "monitoring"}] * (sys.version_info >= (3, 14)))
+def test_a_breakpoint_may_have_a_condition(options):
     def body(i, tile):
         tile = tile + i
         return tile
@@ -323,7 +324,7 @@ def test_a_breakpoint_may_have_a_condition():
     place = f"{__file__}:{body.__code__.co_firstlineno + 1}"
     commands = f"break {place}, i > 2 and i < 4\nc\np 'abcde'[i]\ndisplay tile\nn\nc\n"
     debugger = pdb.Pdb(
-        stdin=io.StringIO(commands), stdout=(shown := io.StringIO()), nosigint=True, readrc=False
+        stdin=io.StringIO(commands), stdout=(shown := io.StringIO()), nosigint=True, readrc=False, **options
     )
     before = sys.gettrace()
     try:
@@ -331,5 +332,6 @@ def test_a_breakpoint_may_have_a_condition():
     finally:
         debugger.clear_all_breaks()
         sys.settrace(before)
+    assert "Error" not in shown.getvalue()
     assert "'d'" in shown.getvalue()
     assert "Vector([6 7], int64)  [old: Vector([3 4], int64)]" in shown.getvalue()

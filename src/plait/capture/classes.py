@@ -26,9 +26,10 @@ INSTANCE_BASES = (object, types.SimpleNamespace, tuple, list, dict, *_SCALAR_BAS
 
 _LAYOUT = frozenset(
     {"__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl", "__slotnames__"}
+    | {"__classcell__", "__classdictcell__"}  # a library that copies a class's namespace may leave them there
 )
 _READ_BY_PYTHON = frozenset({"__module__", "__doc__", "__qualname__"})
-_NEED_ALL_ATTRIBUTES = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
+_NEED_ALL_ATTRIBUTES = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__replace__"})
 _ORIGINAL = "__original__"
 
 

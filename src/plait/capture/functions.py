@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _WAYS_OUT = frozenset({"__getattribute__", "__subclasses__", "__globals__", "f_globals", "tofile", "ctypes"})
 _SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _SET_BY_PYTHON = ("__builtins__", "__name__", "__warningregistry__")
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # since Python 3.15
 
 
 class _Names(dict[str, Any]):
@@ -40,7 +41,7 @@ class _Names(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         guards = self.mirror.guards
         for scope, place in ((self.globals, self.place), (self.builtins, guards.fixed(self.builtins))):
-            if (value := scope.get(name, MISSING)) is not MISSING:
+            if (value := looked_up(scope, name)) is not MISSING:
                 self[name] = self.mirror.of(value, guards.step(place, "{}[{}]", name))
                 return self[name]
             guards.require(f"{guards.name(name)} not in {place.name}")
@@ -223,6 +224,13 @@ def is_copied(value: object) -> bool:
     if type(value) is not types.FunctionType or trust.is_pure(name := value.__globals__.get("__name__")):
         return False
     return getattr(sys.modules.get(str(name)), "__dict__", None) is not value.__globals__
+
+
+def looked_up(scope: Any, name: str) -> Any:
+    """The entry of a namespace, or MISSING. A lazy import is carried out, as by a use of its name."""
+    if type(value := scope.get(name, MISSING)) is _LAZY_IMPORT and type(scope) is dict:
+        value = scope[name] = value.resolve()
+    return value
 
 
 def cell_contents(cell: types.CellType) -> Any:

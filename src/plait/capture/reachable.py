@@ -7,6 +7,7 @@ defaults, the contents of containers and arrays, and the same for each function 
 
 from __future__ import annotations
 
+import builtins
 import collections
 import dis
 import functools
@@ -21,14 +22,17 @@ from typing import Any
 import numpy as np
 
 from plait.capture import arrays, trust
-from plait.capture.functions import cell_contents, nested_code
+from plait.capture.functions import cell_contents, looked_up, nested_code
 from plait.capture.guards import MISSING, Guards, same, same_items
 from plait.capture.mirror import Inlined
 from plait.capture.standins import Opaque
 
 _WRAPPERS: tuple[type, ...] = (types.MethodType, staticmethod, classmethod, property, Inlined)
 _WRAPPERS += (functools.partial, functools.cached_property, functools._lru_cache_wrapper)
-_WRAPPED = ("__func__", "__self__", "fget", "func", "args", "keywords", "__wrapped__", "_inlined")
+_WRAPPERS += (functools.partialmethod, functools.singledispatchmethod)
+_WRAPPED = "__func__ __self__ fget func args keywords dispatcher __wrapped__ _inlined".split()  # noqa: SIM905
+_MAPPINGS: tuple[type, ...] = (dict, types.MappingProxyType, collections.ChainMap, collections.UserDict)
+_MAPPINGS += (getattr(builtins, "frozendict", dict),)  # since Python 3.15
 _DESCRIBING = frozenset({"shape", "dtype", "ndim", "size", "itemsize"})
 _REFLECTING = frozenset(
     "getattr hasattr vars __dict__ attrgetter asdict astuple replace deepcopy eval".split()  # noqa: SIM905
@@ -115,7 +119,11 @@ class Reach:
         return value
 
     def _entry(self, scope: Any, key: str) -> Any:
-        return self._note("{}.get({}, {})", scope.get(key, MISSING), scope, key, MISSING)
+        try:
+            value = looked_up(scope, key)
+        except Exception:  # a lazy import that fails may be one that the code never needs
+            return MISSING
+        return self._note("{}.get({}, {})", value, scope, key, MISSING)
 
     def _items(self, template: str, values: Iterable[object], owner: object) -> tuple[object, ...]:
         name, values = self._guards.name, tuple(values)
@@ -167,7 +175,7 @@ class Reach:
             yield from value
         elif issubclass(kind, list | set | collections.deque | collections.UserList):
             yield from self._items("tuple({})", value, value)
-        elif issubclass(kind, dict | types.MappingProxyType | collections.ChainMap | collections.UserDict):
+        elif issubclass(kind, _MAPPINGS):
             yield from self._items("(*{0}, *{0}.values())", (*value, *value.values()), value)
         # A library's instance may hold the user's settings, as an argparse.Namespace does.
         if kind.__dictoffset__ and not kind.__module__.startswith("plait."):

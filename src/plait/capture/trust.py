@@ -46,7 +46,12 @@ _BUILT_IN_CLASSES = frozenset(
     value for module in (builtins, types) for value in vars(module).values() if isinstance(value, type)
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type(...), type(NotImplemented)})
-_TOKENS = (object, type(sys.version_info), type(sys.float_info))
+_TOKENS = (
+    object,
+    type(sys.version_info),
+    type(sys.float_info),
+    type(getattr(functools, "Placeholder", None)),
+)
 _UNCHANGING: tuple[type, ...] = (np.dtype, np.finfo, np.iinfo, fractions.Fraction, re.Pattern, enum.Enum)
 _UNCHANGING += (operator.attrgetter, types.UnionType, type(vars(np)["_NoValue"]))
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)

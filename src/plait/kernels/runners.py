@@ -32,6 +32,9 @@ from plait.tiles.lower import lower_tiles
 
 _FEW_PROGRAMS = 16
 
+_WATCHED_EVENTS: tuple[str, ...] = ("PY_START", "PY_RESUME", "PY_THROW", "PY_RETURN", "PY_YIELD", "PY_UNWIND")
+_WATCHED_EVENTS += ("LINE", "JUMP", "INSTRUCTION", "RAISE", "STOP_ITERATION")
+
 
 def _completed(binding: Binding, passed: Sequence[bool], given: Sequence[Any]) -> list[Any]:
     """The arrays of a call, with zeros for those that it left out."""
@@ -91,13 +94,17 @@ def _check_stages(kernel: ir.TileKernel) -> None:
 @contextlib.contextmanager
 def _unwatched() -> Iterator[None]:
     """A debugger's breakpoints must stop where there are values."""
-    if (watcher := sys.gettrace()) is not None:
-        sys.settrace(None)
-    try:
+    with contextlib.ExitStack() as restore:
+        if (watcher := sys.gettrace()) is not None:
+            sys.settrace(None)
+            restore.callback(sys.settrace, watcher)
+        monitoring: Any = getattr(sys, "monitoring", None)  # which pdb uses since Python 3.14
+        if monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID):
+            for event in _WATCHED_EVENTS:
+                tool, number = monitoring.DEBUGGER_ID, getattr(monitoring.events, event)
+                if (callback := monitoring.register_callback(tool, number, None)) is not None:
+                    restore.callback(monitoring.register_callback, tool, number, callback)
         yield
-    finally:
-        if watcher is not None:
-            sys.settrace(watcher)
 
 
 def rehearse(
