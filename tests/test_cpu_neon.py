@@ -1,13 +1,8 @@
-"""NEON code, run by qemu on a host of another architecture."""
-
-import itertools
-import shutil
-import struct
-import subprocess
-from collections import namedtuple
+"""Single operations in NEON code, run by qemu. Whole kernels are in test_other_processors."""
 
 import numpy as np
 import pytest
+from aarch64 import QEMU, compile_for_qemu, run_object
 from loop_runner import elementwise_kernel, run_elementwise
 from test_cpu_memory import access_kernel, check_access
 from test_ops import EITHER_ZERO, ROUNDED, assert_same_bits, cast_inputs, loops, operands
@@ -15,7 +10,6 @@ from test_ops import EITHER_ZERO, ROUNDED, assert_same_bits, cast_inputs, loops,
 import plait.lang as pl
 from plait.base.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I16, I32, SHORT_NAMES, U64
 from plait.compiler.backend import tile_loops
-from plait.cpu import jit
 from plait.cpu.codegen import emit
 from plait.cpu.target import NEON
 from plait.graph.ops import OPS, scalar_form
@@ -23,78 +17,16 @@ from plait.lang.arguments import Argument
 from plait.lang.recording import trace_kernel
 from plait.loops.expr import lookup
 
-QEMU = shutil.which("qemu-aarch64")
 pytestmark = [
     pytest.mark.skipif(QEMU is None, reason="needs qemu-aarch64"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 
-BASE, CODE = 0x400000, 0x100  # where the executable is mapped, and where its first instruction is in it
-Section = namedtuple("Section", "name kind flags address offset size link info align entry_size")
-# ELF relocations of the low 12 bits of an address, with the log2 of the access's size.
-LOW_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
-PAGE, CALL = 275, 283
-
-
-def append(image, data):
-    image += bytes(-len(image) % 64)
-    image += data
-    return BASE + len(image) - len(data)
-
-
-def link(obj):
-    """An image that holds the object's sections, and the address of `kernel` in it."""
-    table, count = struct.unpack_from("<Q12xH", obj, 40)
-    sections = [Section(*struct.unpack_from("<IIQQQQIIQQ", obj, table + 64 * k)) for k in range(count)]
-    contents = [obj[section.offset : section.offset + section.size] for section in sections]
-    image = bytearray(2 * CODE)
-    starts = [append(image, data) for data in contents]
-    names = next(k for k, section in enumerate(sections) if section.kind == 2)
-    symbols = [
-        (contents[sections[names].link][name:].split(b"\0")[0], starts[home] + value if home < count else 0)
-        for name, home, value in struct.iter_unpack("<I2xHQ8x", contents[names])
-    ]
-    for section, data in zip(sections, contents, strict=True):
-        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", data if section.kind == 4 else b""):
-            place, to = starts[section.info] + offset, symbols[symbol][1] + addend
-            if kind == PAGE:
-                pages = (to >> 12) - (place >> 12)
-                field = (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
-            else:
-                field = (
-                    (to - place) >> 2 & 0x3FFFFFF if kind == CALL else (to & 0xFFF) >> LOW_BITS[kind] << 10
-                )
-            (word,) = struct.unpack_from("<I", image, place - BASE)
-            struct.pack_into("<I", image, place - BASE, word | field)
-    return image, dict(symbols)[b"kernel"]
-
 
 def emulated(kernel, folder):
-    """Like `CompiledKernel`, for one-dimensional packed arrays, without block loops or the C library."""
-    linked, entry = link(jit.compile_object(emit(kernel, NEON), NEON))
-
-    def run(*arrays, sizes):
-        image = bytearray(linked)
-        places = [append(image, array.tobytes()) for array in arrays]
-        arguments = [append(image, np.array(numbers, np.int64).tobytes()) for numbers in (places, sizes)]
-        literals = [*arguments, entry, 1, BASE, len(image), 64, 0, 93]
-        # kernel(buffers, sizes); write(1, image, length); exit(0). A number loads the next literal there.
-        blr_x4, svc = 0xD63F0080, 0xD4000001
-        words, used = [], itertools.count()
-        for at, step in enumerate([0, 1, 4, blr_x4, 0, 1, 2, 8, svc, 0, 8, svc]):
-            words.append(step if step > 31 else 0x58000000 | (12 + 2 * next(used) - at) << 5 | step)
-        struct.pack_into("<12I9Q", image, CODE, *words, *literals)
-        struct.pack_into(
-            "<16sHHIQQQIHHH", image, 0, b"\x7fELF\2\1\1", 2, 183, 1, BASE + CODE, 64, 0, 0, 64, 56, 1
-        )
-        struct.pack_into("<IIQQQQQQ", image, 64, 1, 7, 0, BASE, BASE, len(image), len(image), 0x10000)
-        (path := folder / "kernel").write_bytes(image)
-        path.chmod(0o700)
-        after = subprocess.run([QEMU, path], capture_output=True, check=True, timeout=60).stdout
-        for array, place in zip(arrays, places, strict=True):
-            array[...] = np.frombuffer(after, array.dtype, array.size, place - BASE)
-
-    return run
+    """Like `CompiledKernel`, for a kernel that needs no C library."""
+    obj = compile_for_qemu(emit(kernel, NEON))
+    return lambda *arrays, sizes: run_object(obj, folder, arrays, sizes)
 
 
 def run_emulated(build, arrays, folder, lanes=8):

@@ -39,7 +39,8 @@ def _versions() -> str:
 def _processor() -> str:
     target = host_target()
     vectors = f"{target.registers} registers of {target.vector_bytes} bytes"
-    return f"{target.cpu}, with code for {target.name} ({vectors}): {' '.join(filter(target.has, _FEATURES))}"
+    features = " ".join(filter(target.has, _FEATURES)) or target.name  # LLVM may find none on Arm
+    return f"{target.cpu}, with code for {target.name} ({vectors}): {features}"
 
 
 def _threads() -> str:
