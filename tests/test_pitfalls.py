@@ -1,7 +1,13 @@
 """Faults that users of similar compilers have met, each with its right value.
 
-Those of layouts, captured state, output memory, the disk cache and the thread pool are in test_calling,
-test_capture, test_fallback, test_memory, test_disk and test_threads.
+Others stand with their subjects:
+
+- layouts, indices and output memory in test_calling, test_indexing and test_memory;
+- products, online softmax and Welford's form in test_products, test_attention and test_welford;
+- `cdiv`, loops and tuning in test_lang_tiles, test_lang_control, test_pipelines and test_autotune;
+- captured state in test_capture and test_fallback;
+- the disk cache, the thread pool and streams in test_disk, test_threads and test_streams;
+- those of a back end for `torch.compile` in test_torch_backend.
 """
 
 import mmap
@@ -206,6 +212,25 @@ def test_empty_arrays():
     assert_same(run(lambda a, b: (a * b).sum(1), np.ones((10, 0)), np.ones(0)), np.zeros(10))
     with pytest.raises(ValueError, match="zero-size array"):
         run(lambda x: x.max(), np.ones(0))
+
+
+@pytest.mark.parametrize(("to", "source"), [(np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:])])
+def test_a_large_array_is_shifted_within_itself(to, source):
+    def shift(x):
+        x[to] = x[source]
+        return x
+
+    assert_same(run(shift, np.arange(LARGE)), shift(np.arange(LARGE)))
+
+
+def test_one_large_array_as_input_and_as_output():
+    def mirror(x, out):
+        return np.subtract(x, x[::-1], out=out)
+
+    fused, x = strict(mirror), np.arange(LARGE)
+    expected = fused(x, np.empty_like(x))
+    assert fused(x, x) is x
+    assert_same((x, expected), (2 * np.arange(LARGE) - (LARGE - 1),) * 2)
 
 
 @pytest.fixture(scope="module")
