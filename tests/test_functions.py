@@ -278,6 +278,35 @@ def test_scalar_types_and_reduce_convert_when_called_and_are_themselves_otherwis
     assert agree(fn, whole((3, 4), "f8"), how=compiled)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    cases("""
+    np.abs([x, -x]), np.maximum(0, (x, -x)), np.add.outer([x[0, 0], 1], x), np.add.accumulate([x, x])
+    np.clip([x, x], 0, 1), np.diff([x, -x], axis=0), np.reshape([x, x], -1), np.where(True, [x, x], 0)
+    np.concatenate(([x[0, 0]], [x[1, 1], 2])), np.vstack([[x[0, 0], 1], [2, 3]]), np.sort([x, -x], 0)
+    np.take([1.5, 2.5], x.argmax(0) % 2), np.hanning(3)[x.argmax(0)], x[np.ix_([2, 0], x.argmin(1))]
+    np.cross(x[0, :3], x[1, :3]), np.cross(x[0, :3], [0, 0, 1]), x[np.triu_indices_from(x, 1)]
+    np.insert(x, [0, 2], x[0, 0], 1), np.delete(x, 1, 0), np.linspace(x.min(), x.max(), 5), np.polyder(x[0])
+    np.add(x[0, 0], 1, out=...), np.add.reduce(x[0], out=...), *np.modf(x[0, 0], out=...)
+"""),
+)
+def test_calls_that_numpys_dispatch_does_not_hand_over_whole(fn):
+    assert agree(fn, whole((3, 4), "f8"), how=compiled)
+
+
+@pytest.mark.parametrize(
+    "make", cases("np.hanning(4)\nnp.mgrid[:4.0]\nnp.r_[:4.0]\nnp.pad([1.0, 2], 1)\nnp.exp([1, 2, 3, 4])", "")
+)
+def test_an_array_that_numpy_makes_from_constants_can_be_written(make):
+    def fn(x):
+        made = make()
+        view = np.flip(made)
+        made *= x
+        return view + 1
+
+    assert agree(fn, whole(4, "f8"), how=compiled)
+
+
 def test_atleast_gives_a_view_of_an_array_that_the_function_made():
     def fn(x):
         made = np.zeros(3)

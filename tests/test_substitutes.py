@@ -106,6 +106,10 @@ def test_tracing_raises_no_floating_point_warning(mode):
     assert (logs[0, 0], top) == (-np.inf, 6)
 
 
+def complain(kind, flag):
+    raise FloatingPointError(kind)
+
+
 @contextlib.contextmanager
 def filtered(category):
     with warnings.catch_warnings():
@@ -117,11 +121,13 @@ def filtered(category):
     "setting",
     [
         lambda: np.errstate(invalid="raise"),
+        lambda: np.errstate(invalid="call", call=complain),
         lambda: warnings.catch_warnings(action="error"),
         lambda: filtered(RuntimeWarning),
     ],
 )
-def test_a_function_that_asks_for_floating_point_errors_gets_them(setting):
+@pytest.mark.parametrize("value", [X, 2.0], ids=["array", "number"])
+def test_a_function_that_asks_for_floating_point_errors_gets_them(setting, value):
     def function(x):
         try:
             with setting():
@@ -129,7 +135,7 @@ def test_a_function_that_asks_for_floating_point_errors_gets_them(setting):
         except (FloatingPointError, RuntimeWarning):
             return x
 
-    assert falls_back(function, X, match="floating-point")[-1] is X
+    assert falls_back(function, value, match="floating-point")[-1] is value
 
 
 def test_errors_of_other_warnings_do_not_hinder_fusing():

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib.util
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,6 +17,8 @@ import numpy as np
 
 from plait.graph.ops import OPS, module_of
 from plait.trace.dispatch import RULES
+from plait.trace.libraries import SHAPE_STATIC
+from plait.trace.namespace import SUBSTITUTES
 
 PAGE = Path(__file__).parents[1] / "docs/operations.md"
 
@@ -86,16 +87,15 @@ def fused() -> str:
         rows["ufuncs" if isinstance(key, np.ufunc) and not key.signature else topic_of(implementation)] += (
             names_of(key)
         )
-    if creation := sys.modules.get("plait.trace.creation"):
-        made = [value for value in vars(np).values() if id(value) in creation.SUBSTITUTES]
-        listed = {name for names in (*rows.values(), *library_rows().values()) for name in names}
-        rows["creation"] += [name for value in made for name in public_names(value) if name not in listed]
+    made = [value for value in vars(np).values() if id(value) in SUBSTITUTES]
+    listed = {name for names in rows.values() for name in names}
+    rows["creation"] += [name for value in made for name in public_names(value) if name not in listed]
     return table("kind", rows)
 
 
 def library_rows() -> dict[str, list[str]]:
     rows: dict[str, list[str]] = defaultdict(list)
-    for row in getattr(sys.modules.get("plait.trace.libraries"), "SHAPE_STATIC", ()):
+    for row in SHAPE_STATIC:
         module = importlib.import_module(row.module)
         rows[f"`{row.module}`"] += [
             name for name in row.names.split() if getattr(module, name, None) not in RULES

@@ -1,4 +1,4 @@
-"""`np.float32(x)` and `np.add.reduce([x, y])`, which NumPy's dispatch protocols do not see.
+"""`np.float32(x)`, `np.exp([x, y])` and `np.add.reduce([x, y])`, which NumPy's dispatch protocols do not see.
 
 A scalar type is also a dtype and a class, and a ufunc is compared by identity, so neither can have a
 substitute in general. One is given only to an expression that does nothing with it but call it.
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES
-from plait.trace.creation import converting, taking_lists
+from plait.trace.namespace import call_scalar_type, call_ufunc
 
 _SCALAR_TYPES = frozenset(id(dtype.type) for dtype in SHORT_NAMES)
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -25,9 +25,14 @@ def as_used(value: Any, name: str, frame: types.FrameType) -> Any:
     """What to give `frame`, which is reading a module's attribute."""
     code, offset = frame.f_code, frame.f_lasti
     if id(value) in _SCALAR_TYPES and _called(code, offset) == (name,):
-        return converting(value)
-    if type(value) is np.ufunc and "reduce" in code.co_names and _called(code, offset) == (name, "reduce"):
-        return types.SimpleNamespace(reduce=taking_lists(value.reduce))
+        return functools.partial(call_scalar_type, value)
+    if type(value) is np.ufunc:
+        match _called(code, offset):
+            case (first,) if first == name:
+                return functools.partial(call_ufunc, value)
+            case (first, "reduce" | "accumulate" | "outer" as method) if first == name:
+                call = functools.partial(call_ufunc, getattr(value, method))
+                return types.SimpleNamespace(**{method: call})
     return value
 
 

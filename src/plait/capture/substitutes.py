@@ -1,4 +1,4 @@
-"""Library functions that the traced function gets a substitute for, beside those that make arrays.
+"""Library functions that the traced function gets a substitute for, beside those that compute arrays.
 
 Some would tell a stand-in from the real thing. Others change a setting, which a trace can leave out only if
 the function puts it back.
@@ -21,12 +21,12 @@ import numpy as np
 from plait.base.source import user_frame, user_line
 from plait.capture import classes
 from plait.capture.standins import Type
-from plait.trace import is_traced, library_calls
-from plait.trace.creation import SUBSTITUTES
+from plait.trace import is_traced
 from plait.trace.deferred import Deferred
-from plait.trace.dispatch import NO_FLOAT_ERRORS
+from plait.trace.dispatch import NO_FLOAT_ERRORS, unnoticed
 from plait.trace.elementwise import example
 from plait.trace.local import present
+from plait.trace.namespace import substitute
 
 if TYPE_CHECKING:
     from plait.capture.mirror import Mirror
@@ -46,7 +46,7 @@ _METHODS = {
 
 
 def has_substitute(value: object) -> bool:
-    return id(value) in _METHODS or id(value) in SUBSTITUTES or library_calls.substitute(value) is not None
+    return id(value) in _METHODS or substitute(value) is not None
 
 
 class Substitutes:
@@ -57,15 +57,11 @@ class Substitutes:
         self.warnings: list[Callable[[], None]] = []  # to be given again at each call
 
     def of(self, function: object) -> Any:
-        return (
-            getattr(self, _METHODS[id(function)])
-            if id(function) in _METHODS
-            else SUBSTITUTES.get(id(function)) or library_calls.substitute(function)
-        )
+        return getattr(self, _METHODS[id(function)]) if id(function) in _METHODS else substitute(function)
 
     def quietly(self) -> np.errstate:
         """For the whole trace. Unlike "ignore", "call" marks the settings that the function left alone."""
-        return np.errstate(all="call", call=lambda kind, flag: None)
+        return np.errstate(all="call", call=unnoticed)
 
     def is_registered(self, kind: type, cls: type) -> bool:
         """Whether an abstract class counts `kind` in. It knows no twins, and `register` may come later."""

@@ -18,9 +18,7 @@ def run(place: str, words: Sequence[str], target: str, stage: str | None) -> Sta
     args, kwargs = values.parse(words, with_data=False)
     function = subject.load(place, target)
     function.check_call(args, kwargs)
-    if (
-        stage or function.is_kernel
-    ):  # Nothing is chosen for a kernel, so its tiles are all that there is to tell.
+    if stage or function.is_kernel:  # Nothing is chosen for a kernel, so its tiles are all there is to tell.
         print(function.compiled.compile(*args, **kwargs).source(stage or "graph"))
     else:
         print(function.compiled.explain(*args, **kwargs))

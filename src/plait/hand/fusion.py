@@ -38,7 +38,7 @@ class Definition:
 
 
 class _Recorder(Tracer):
-    keeps_products = False  # so a product is a stage like any other sum
+    whole_graph = False  # so a product is a stage like any other sum
     most_operations = MOST_OPERATIONS
 
     def __init__(self) -> None:

@@ -85,7 +85,7 @@ class AsyncScope:
 class KernelTracer(Tracer, ABC):
     """`ids` are the program's place in the `grid`."""
 
-    keeps_products = False  # einsum and its like become products and sums
+    whole_graph = False  # einsum and its like become products and sums
 
     def __init__(self, grid: Shape, ids: Shape) -> None:
         super().__init__()

@@ -160,8 +160,8 @@ class Traced:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._needs_value(
-            "a conversion such as x.dtype.type(y) or np.exp([x, y])",
-            "Use the value as it is, with .astype(dtype) for a cast and np.stack for a list of arrays.",
+            "a conversion to a real array",
+            "Use .astype(dtype) for a cast and np.stack for a list of arrays, or make this call outside.",
         )
 
     def _needs_value(self, what: str, remedy: str = "Keep it as an array, or return it.") -> NoReturn:

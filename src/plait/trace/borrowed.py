@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.polynomial import polynomial
 
-from plait.trace.array import Traced
-from plait.trace.creation import SUBSTITUTES
-from plait.trace.dispatch import RULES, current, map_nested, nested
-from plait.trace.local import Local, present, traced
-from plait.trace.number import Number, pinned
+from plait.trace.dispatch import RULES, current, map_nested
+from plait.trace.local import Local, forward, present, traced
+from plait.trace.namespace import SUBSTITUTES, call_ufunc, holds_traced, substitute, through
+from plait.trace.number import pinned
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -27,17 +27,21 @@ _NAMES = """
     shape ndim size moveaxis rollaxis flip fliplr flipud rot90 isposinf isneginf
     split array_split hsplit vsplit dsplit unstack atleast_3d dstack append resize
     sinc polyval vander cross trapezoid unwrap isreal iscomplex angle real_if_close
+    ix_ diag_indices_from tril_indices_from triu_indices_from
 """
 
 
-class _Namespace:
-    """One of NumPy's modules, as a copy sees it."""
+class _Proxy:
+    """One of NumPy's modules or ufuncs, as a copy sees it."""
 
-    def __init__(self, module: types.ModuleType) -> None:
-        self._module = module
+    def __init__(self, real: Any) -> None:
+        self._real = real
 
     def __getattr__(self, name: str) -> Any:
-        return _seen(getattr(self._module, name))
+        return _seen(getattr(self._real, name))
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return call_ufunc(self._real, *args, **options)
 
 
 def _broadcast(*arrays: Any) -> Any:
@@ -46,9 +50,10 @@ def _broadcast(*arrays: Any) -> Any:
 
 
 def _seen(value: Any) -> Any:
-    if type(value) is types.ModuleType and value.__name__.partition(".")[0] == "numpy":
-        return _Namespace(value)
-    return _broadcast if value is np.broadcast else SUBSTITUTES.get(id(value), value)
+    is_module = type(value) is types.ModuleType and value.__name__.partition(".")[0] == "numpy"
+    if is_module or type(value) is np.ufunc:
+        return _Proxy(value)
+    return _broadcast if value is np.broadcast else substitute(value) or value
 
 
 @functools.cache
@@ -72,28 +77,24 @@ for _function in (*[getattr(np, name) for name in _NAMES.split()], np.linalg.cro
 # NumPy's dispatch does not see these, so the traced function gets substitutes.
 
 
-def _has_traced(value: Any) -> bool:
-    return current() is not None and any(type(present(leaf)) in (Traced, Number) for leaf in nested(value))
+def _undispatched(function: Any, /, *args: Any, **options: Any) -> Any:
+    return (copy_of(function) if holds_traced((args, options)) else function)(*args, **options)
 
 
-def _undispatched(function: Any) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def substitute(*args: Any, **options: Any) -> Any:
-        return (copy_of(function) if _has_traced((args, options)) else function)(*args, **options)
-
-    return substitute
-
-
-class _Concatenator:
-    """np.r_ or np.c_. They tell Python's numbers by their type, so these need their values."""
+class _Indexed:
+    """np.r_, np.mgrid and their like. They tell Python's numbers by their type, so those are pinned."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
 
     def __getitem__(self, key: Any) -> Any:
         key = map_nested(lambda item: pinned(present(item)), key)
-        return copy_of(type(self._real).__getitem__)(self._real, key) if _has_traced(key) else self._real[key]
+        if holds_traced(key):
+            return copy_of(type(self._real).__getitem__)(self._real, key)
+        return (
+            forward(tracer, operator.getitem, self._real, key) if (tracer := current()) else self._real[key]
+        )
 
 
-SUBSTITUTES.update({id(real): _undispatched(real) for real in (polynomial.polyval, np.require)})
-SUBSTITUTES.update({id(real): _Concatenator(real) for real in (np.r_, np.c_)})  # type: ignore[misc]
+SUBSTITUTES.update({id(real): through(_undispatched, real) for real in (polynomial.polyval, np.require)})
+SUBSTITUTES.update({id(real): _Indexed(real) for real in (np.r_, np.c_, np.mgrid, np.ogrid)})

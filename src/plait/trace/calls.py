@@ -51,7 +51,7 @@ def _results(
     results: Sequence[tuple[Shape, DType]],
     updated: tuple[int, ...] = (),
 ) -> tuple[Traced, ...]:
-    if not tracer.keeps_products:
+    if not tracer.whole_graph:
         raise refuse(
             f"{routine.name} cannot be called here: it is no operation that can be scheduled",
             "Call it from plain Python, or from a function under plait.fuse.",

@@ -23,6 +23,9 @@ MOST_OPERATIONS = 50_000
 OUTSIDE = "Do that outside the fused function, and pass the result in."
 NO_MUTATION = "Compute a new array instead, as in y = y + 1 or y = np.where(mask, value, y)."
 NO_FLOAT_ERRORS = "Fused code does not notice those. Test the result with np.isfinite instead."
+_KEEP_THE_SHAPE = (
+    "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`."
+)
 
 
 class _Thread(threading.local):
@@ -67,13 +70,23 @@ def check_owner(owner: Tracer) -> None:
     )
 
 
+def unnoticed(kind: str, flag: int) -> None:
+    """NumPy's handler of floating-point errors during a trace."""
+
+
+def require_no_float_errors(tracer: Tracer) -> None:
+    if tracer.sees_error_state:
+        modes = np.geterr().values()
+        if "raise" in modes or (np.geterrcall() is not unnoticed and ("call" in modes or "log" in modes)):
+            raise refuse("the function has NumPy raise or report floating-point errors", NO_FLOAT_ERRORS)
+
+
 def record(tracer: Tracer, implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Apply a rule. The nodes that it makes, and the mistakes that it finds, get the user's line."""
     check_owner(tracer)
     line = tracer.line = user_line()
     tracer.count()
-    if tracer.sees_error_state and "raise" in np.geterr().values():
-        raise refuse("the function has NumPy raise floating-point errors", NO_FLOAT_ERRORS)
+    require_no_float_errors(tracer)
     if tracer.locals:
         args, kwargs = map_nested(tracer.present, (args, kwargs))
     try:
@@ -109,12 +122,5 @@ def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def unfused(name: str) -> TraceError:
-    return refuse(f"{name} has no fused form", _REMEDIES.get(name.rpartition(".")[2], OUTSIDE))
-
-
-_REMEDIES = {
-    **dict.fromkeys(
-        ("argwhere", "unique", "compress"),
-        "Its shape depends on the data. Keep the shape, with np.where(mask, x, 0) or a reduction's `where=`.",
-    ),
-}
+    remedy = _KEEP_THE_SHAPE if name.rpartition(".")[2] in ("argwhere", "unique", "compress") else OUTSIDE
+    return refuse(f"{name} has no fused form", remedy)

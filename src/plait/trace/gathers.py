@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def require_whole_graph(tracer: Tracer, what: str) -> None:
     """Tile kernels and hand schedules have only the operations that any schedule can take."""
-    if not tracer.keeps_products:
+    if not tracer.whole_graph:
         raise refuse(
             f"{what} has no fused form here: it is no operation that can be scheduled",
             "Do it in a function under plait.fuse. In a kernel, use pl.gather, pl.scatter or pl.for_loop.",

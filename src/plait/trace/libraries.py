@@ -35,6 +35,9 @@ SHAPE_STATIC = (
     Row("numpy", "gradient trapezoid ediff1d", "f varargs y x dx ary to_end to_begin"),
     Row("numpy", "cross kron trace diagflat nancumsum nancumprod", "a b v"),
     Row("numpy", "pad", "array"),
+    Row("numpy", "insert delete", "arr values"),
+    Row("numpy", "linspace logspace geomspace", "start stop base"),
+    Row("numpy", "polyadd polysub polyder", "a1 a2 p"),
     Row("numpy", "unravel_index ravel_multi_index", "indices multi_index"),
     Row("numpy.fft", _FFT, "a x"),
     Row(

@@ -11,7 +11,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from plait.trace.array import Traced
 from plait.trace.binding import Check
 from plait.trace.calls import call_library
 from plait.trace.deferred import Deferred, leaves, mapped
-from plait.trace.dispatch import RULES, check_owner, current, record, refuse, rule, unfused
+from plait.trace.dispatch import RULES, check_owner, refuse, rule, unfused
 from plait.trace.elementwise import broadcast_shapes
 from plait.trace.libraries import row_of
 from plait.trace.number import Number, pinned
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type, np.dtype, np.generic, type(None))
-_BOUND = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY)
 _ATTEMPTS = 3
 
 
@@ -140,7 +139,7 @@ def call(tracer: Tracer, name: str, function: Callable[..., Any], *args: Any, po
     A `pointwise` function broadcasts its arguments and never raises, so it is tried on single elements.
     If any other raises at run time, or gives other shapes after all, the plain function takes over.
     """
-    if not tracer.keeps_products:
+    if not tracer.whole_graph:
         raise unfused(name)
     given = [leaf for leaf in leaves(args) if _is_stand_in(leaf)]
     inputs, forms = zip(*[_argument(tracer, value) for value in given], strict=True)
@@ -373,20 +372,3 @@ def library(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Any:
     if (row := row_of(function, function.__name__)) is None:
         raise unfused(name_of(function))
     return call_function(tracer, function, row.data.split(), args, options)
-
-
-def substitute(function: Any) -> Callable[..., Any] | None:
-    """For a function of SciPy's in the table: unlike NumPy's, those do not hand themselves to a stand-in."""
-    plain = type(function).__name__ in ("function", "_Function")  # the second is scipy.fft's
-    if not plain or not (row := row_of(function, getattr(function, "__name__", ""))):
-        return None
-
-    @wraps(function)
-    def traced(*args: Any, **options: Any) -> Any:
-        if (tracer := current()) is None:
-            return function(*args, **options)
-        if function in RULES and any(type(x) is Traced for x in leaves(args)):
-            return record(tracer, RULES[function], *args, **options)
-        return record(tracer, library, function, *args, **options)
-
-    return traced if row.module.startswith("scipy") else None

@@ -16,7 +16,7 @@ import numpy as np
 from plait.base.sizes import Poly, Size, evaluate
 from plait.trace.array import ARITHMETIC, COMPARISONS, Traced
 from plait.trace.assumptions import typical
-from plait.trace.dispatch import RULES, check_owner, record, refuse
+from plait.trace.dispatch import RULES, check_owner, record, refuse, require_no_float_errors
 from plait.trace.host import SIZES, Term
 
 if TYPE_CHECKING:
@@ -180,6 +180,7 @@ def _apply(function: Callable[..., Any], args: tuple[Any, ...]) -> Number:
     numbers = [arg for arg in args if isinstance(arg, Number)]
     for number in numbers:
         check_owner(number.tracer)
+    require_no_float_errors(numbers[0].tracer)
     args = tuple(arg[()] if type(arg) is np.ndarray else arg for arg in args)
     try:
         with np.errstate(all="ignore"):

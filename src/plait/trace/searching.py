@@ -35,7 +35,7 @@ def _require_sorted(given: Any, table: Any, values: Traced) -> None:
     """The same for a traced table, unless going through it would take much longer than the search."""
     if (
         type(given) is Traced
-        and table.tracer.keeps_products
+        and table.tracer.whole_graph
         and len(table) <= max(elements(values.extents), SMALL)
     ):
         disorder: Any = ~(table[:-1] <= table[1:]) & ~np.isnan(table[1:])

@@ -60,9 +60,9 @@ def _keep_constant() -> bool:
 class Tracer:
     """Records one call of a function, as a context manager."""
 
-    keeps_products = True  # or else they are written out as multiplications and sums
+    whole_graph = True  # or else no gathers and no calls, and products become multiplications and sums
     most_operations = math.inf  # or MOST_OPERATIONS, where a user's loop could go on for ever
-    sees_error_state = False  # whether any "raise" in NumPy's is the function's own doing
+    sees_error_state = False  # whether NumPy's was reset for the trace, so that the function set the rest
     shorter = "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside."
     present = staticmethod(present)
 
@@ -174,7 +174,7 @@ class Tracer:
         return node
 
     def product(self, a: Node, b: Node, shape: Shape) -> Node:
-        if self.keeps_products:
+        if self.whole_graph:
             return self.emit(ir.Contract(), (a, b), shape, a.dtype)
         return multiply_and_sum(a, b, shape, a.dtype, self.emit)
 

@@ -88,7 +88,7 @@ def assigned(tracer: Tracer, value: Any, dtype: DType, shape: Shape) -> Node:
 
 def require_fit(tracer: Tracer, value: Any, dtype: DType) -> None:
     """NumPy raises if a scalar does not fit the signed element that it is put into, where an array wraps."""
-    if type(value) is not Traced or not value.scalar or dtype.kind != "i" or not tracer.keeps_products:
+    if type(value) is not Traced or not value.scalar or dtype.kind != "i" or not tracer.whole_graph:
         return
     limits, number = np.iinfo(dtype), cast(Any, value)
     if value.dtype in FLOATS:
@@ -170,7 +170,7 @@ def apart(tracer: Tracer, out: Any, operands: Sequence[Any]) -> Iterator[Traced]
             raise refuse(problem, "Copy the operand first.")
     yield array
     for other in others:
-        assert other.node  # a read after the write, in case they are two arguments that overlap
+        _ = other.node  # a read after the write, in case they are two arguments that overlap
 
 
 def deliver(tracer: Tracer, out: Any, result: Traced) -> Traced:
