@@ -26,6 +26,7 @@ PAGE = Path(__file__).parents[1] / "docs/operations.md"
 TOPICS = {
     "elementwise": "elementwise",
     "functions": "elementwise",
+    "flags": "elementwise",
     "reductions": "reductions",
     "statistics": "reductions",
     "folds": "reductions",

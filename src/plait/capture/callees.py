@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES
-from plait.trace.namespace import call_scalar_type, call_ufunc
+from plait.trace.namespace import scalar_type_call, ufunc_call
 
 _SCALAR_TYPES = frozenset(id(dtype.type) for dtype in SHORT_NAMES)
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -25,13 +25,13 @@ def as_used(value: Any, name: str, frame: types.FrameType) -> Any:
     """What to give `frame`, which is reading a module's attribute."""
     code, offset = frame.f_code, frame.f_lasti
     if id(value) in _SCALAR_TYPES and _called(code, offset) == (name,):
-        return functools.partial(call_scalar_type, value)
+        return functools.partial(scalar_type_call, value)
     if type(value) is np.ufunc:
         match _called(code, offset):
             case (first,) if first == name:
-                return functools.partial(call_ufunc, value)
+                return functools.partial(ufunc_call, value)
             case (first, "reduce" | "accumulate" | "outer" as method) if first == name:
-                call = functools.partial(call_ufunc, getattr(value, method))
+                call = functools.partial(ufunc_call, getattr(value, method))
                 return types.SimpleNamespace(**{method: call})
     return value
 

@@ -17,7 +17,7 @@ from numpy.polynomial import polynomial
 
 from plait.trace.dispatch import RULES, current, map_nested
 from plait.trace.local import Local, forward, present, traced
-from plait.trace.namespace import SUBSTITUTES, call_ufunc, holds_traced, substitute, through
+from plait.trace.namespace import SUBSTITUTES, holds_traced, substitute, through, ufunc_call
 from plait.trace.number import pinned
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class _Proxy:
         return _seen(getattr(self._real, name))
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        return call_ufunc(self._real, *args, **options)
+        return ufunc_call(self._real, *args, **options)
 
 
 def _broadcast(*arrays: Any) -> Any:

@@ -13,7 +13,7 @@ from plait.base.dtypes import DType
 from plait.trace import library_calls
 from plait.trace.array import Traced
 from plait.trace.deferred import Deferred, leaves
-from plait.trace.dispatch import RULES, refuse, rule
+from plait.trace.dispatch import ABOUT_DTYPES, CONVERTING, RULES, named, refuse, rule
 from plait.trace.elementwise import order_letter
 from plait.trace.layout import is_packed
 from plait.trace.number import Number, pinned
@@ -25,18 +25,15 @@ if TYPE_CHECKING:
 _DATA = (
     "a b x y v m z val arr array arrays tup values condition operands a_min a_max fill_value weights x1 x2"
 )
-_COPYING = """
+_FUNCTIONS = named("""
     sum prod mean var std max min cumsum cumprod any all argmax argmin dot vdot inner outer tensordot einsum
     where concatenate stack hstack vstack append roll tile repeat tril triu pad diff round around clip copy
     zeros_like ones_like full_like nan_to_num isclose iscomplex isreal average polyval nansum nanmean
-"""
-_FUNCTIONS = {getattr(np, name) for name in _COPYING.split()}
+""")
 """With a complex argument, these are library calls too."""
 
 _PERMUTING = {np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose}
 _RESHAPING = {np.reshape, np.ravel, np.squeeze, np.expand_dims}
-_CONVERTING = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray}
-_ABOUT_DTYPES = {np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj}
 
 
 class Complex(Deferred):
@@ -124,7 +121,7 @@ class Complex(Deferred):
             function is np.size and not (args[1:] or options)
         ):
             return function.__wrapped__(*args, **options)
-        if function in _CONVERTING and args[0] is self and self.ndim and set(options) <= {"dtype", "copy"}:
+        if function in CONVERTING and args[0] is self and self.ndim and set(options) <= {"dtype", "copy"}:
             dtype = args[1] if args[1:] else options.get("dtype")
             order = "C" if function is np.ascontiguousarray else "K"
             copy = bool(options.get("copy", function is np.array)) or (
@@ -207,7 +204,7 @@ def call(function: Any, tracer: Tracer, *args: Any, **options: Any) -> Any:
         return _operate(tracer, function, *args)
     if (name := function.__name__) == "astype":
         return _copied(tracer, name, *args, **options)
-    if function in _ABOUT_DTYPES:
+    if function in ABOUT_DTYPES:
         return function(
             *[x.dummy() if isinstance(x, Traced | Complex) else pinned(x) for x in args], **options
         )

@@ -44,23 +44,6 @@ def select(tracer: Tracer, condlist: Any, choicelist: Any, default: Any = 0) -> 
     return fresh(result)
 
 
-@rule(np.piecewise)
-def piecewise(tracer: Tracer, x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
-    array: Any = tracer.lift(x)
-    if np.isscalar(condlist) or (not isinstance(condlist[0], list | np.ndarray) and array.ndim):
-        condlist = [condlist]
-    masks: list[Any] = [tracer.lift(mask).astype(BOOL) for mask in condlist]
-    if len(funclist) == len(masks) + 1:
-        masks.append(~np.any(np.stack(masks), 0))
-    if len(funclist) != len(masks):
-        count = len(masks)
-        raise ValueError(f"with {count} condition(s), either {count} or {count + 1} functions are expected")
-    result = np.zeros_like(array)
-    for mask, piece in zip(masks, funclist, strict=True):
-        result[mask] = piece(array[mask], *args, **options) if callable(piece) else piece
-    return result
-
-
 @rule(np.diff)
 def diff(
     tracer: Tracer, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = UNSET, append: Any = UNSET

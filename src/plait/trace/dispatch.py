@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,6 +47,15 @@ def rule(*functions: object) -> Callable[[F], F]:
         return implementation
 
     return register
+
+
+def named(names: str) -> frozenset[Any]:
+    """NumPy's functions with these names, such as `sum` or `linalg.norm`."""
+    return frozenset(operator.attrgetter(name)(np) for name in names.split())
+
+
+ABOUT_DTYPES = named("result_type can_cast common_type iscomplexobj isrealobj")
+CONVERTING = named("array asarray asanyarray ascontiguousarray")
 
 
 def refuse(problem: str, remedy: str = OUTSIDE, owner: Tracer | None = None) -> TraceError:

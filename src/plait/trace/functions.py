@@ -13,7 +13,7 @@ from plait.base.dtypes import F64
 from plait.base.sizes import dense_strides
 from plait.trace import layout
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, refuse, rule, unfused
+from plait.trace.dispatch import ABOUT_DTYPES, RULES, refuse, rule, unfused
 from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter
 from plait.trace.number import Number, classify, pinned
 from plait.trace.reductions import into
@@ -217,46 +217,9 @@ def to_device(tracer: Tracer, array: Traced, *args: Any, **options: Any) -> Trac
     return array
 
 
-class _Flags:
-    """Those of an array's flags that follow from its layout, and whether it can be written."""
-
-    _array: Traced
-
-    def __init__(self, array: Traced) -> None:
-        vars(self)["_array"] = array
-
-    def __getattr__(self, name: str) -> bool:
-        array = self._array
-        if name == "writeable":
-            return not array.scalar and (array.permit is None or array.permit()) and array.writeable
-        for extent in array.extents:
-            array.tracer.assume.at_most(2, extent)
-        c, f = (layout.is_packed(array.layout, order) for order in "CF")
-        known = {"c_contiguous": c, "contiguous": c, "f_contiguous": f, "fnc": f and not c, "forc": f or c}
-        if name not in known:
-            getattr(np.empty(0).flags, name)  # raises if there is no such flag
-            raise unfused(f"ndarray.flags.{name}")
-        return known[name]
-
-    def __getitem__(self, key: str) -> bool:
-        np.empty(0).flags[key]  # type: ignore[index]
-        return self.__getattr__(
-            {"C": "contiguous", "F": "f_contiguous", "W": "writeable"}.get(key, key.lower())
-        )
-
-    def __setattr__(self, name: object, value: object) -> None:
-        raise unfused("setting an array's flags")
-
-    __setitem__ = __setattr__
-
-
-rule("ndarray.flags")(lambda tracer, array: _Flags(array))
-
-
 def _about_dtypes(function: Callable[..., Any], tracer: Tracer, *args: Any, **options: Any) -> Any:
     return function(*[example(x) if isinstance(x, Traced | Number) else x for x in args], **options)
 
 
-_function: Any
-for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+for _function in ABOUT_DTYPES:
     RULES[_function] = partial(_about_dtypes, _function)

@@ -23,33 +23,27 @@ from plait.trace import library_calls
 from plait.trace.array import Traced
 from plait.trace.binding import Check
 from plait.trace.deferred import Deferred, leaves, mapped
-from plait.trace.dispatch import RULES, check_owner, refuse
+from plait.trace.dispatch import ABOUT_DTYPES, CONVERTING, RULES, check_owner, named, refuse
 from plait.trace.elementwise import row_name
 from plait.trace.number import pinned
 
-
-def _named(names: str) -> set[Any]:
-    return {getattr(np, name) for name in names.split()}
-
-
-_POINTWISE = _named("""
+_POINTWISE = named("""
     where clip round around fix nan_to_num isclose isposinf isneginf real imag astype copy select sinc
-    zeros_like ones_like empty_like full_like array asarray asanyarray ascontiguousarray atleast_1d
+    zeros_like ones_like empty_like full_like atleast_1d
 """)
 _POINTWISE_IN = {np.polyval: 1, np.interp: 0, np.digitize: 0, np.searchsorted: 1, np.isin: 0}  # one argument
-_ABOUT_DTYPES = _named("result_type can_cast iscomplexobj isrealobj ndim")
-_EXTREMES = _named("min max amin amax nanmin nanmax")
-_REDUCTIONS = _EXTREMES | _named("""
+_EXTREMES = named("min max amin amax nanmin nanmax")
+_REDUCTIONS = _EXTREMES | named("""
     sum prod any all mean var std ptp count_nonzero nansum nanprod nanmean nanvar nanstd
 """)
-_OF_SAMPLES = {np.linalg.norm} | _named("""
+_OF_SAMPLES = named("""
     median percentile quantile nanmedian nanpercentile nanquantile average argmin argmax
-    dot corrcoef cov polyfit
+    dot corrcoef cov polyfit linalg.norm
 """)
 """Given vectors, these have results whose shapes do not depend on their length. They are library calls."""
 
-_ALONG_AN_AXIS = {np.linalg.norm} | _named("""
-    cumsum cumprod nancumsum nancumprod diff flip roll sort argsort argmin argmax median nanmedian
+_ALONG_AN_AXIS = named("""
+    cumsum cumprod nancumsum nancumprod diff flip roll sort argsort argmin argmax median nanmedian linalg.norm
 """)
 """Along another axis than the mask's, these treat each selected row alone, and raise for none."""
 
@@ -178,11 +172,11 @@ class Masked(Deferred):
 
         if "shape" in options or not isinstance(out := options.pop("out", None), Masked | None):
             self.unknown("giving a selection another shape")
-        given, named = [operand(x) for x in args], {key: operand(x) for key, x in options.items()}
-        named |= {} if out is None else {"out": self.spread(out)}
+        given, keywords = [operand(x) for x in args], {key: operand(x) for key, x in options.items()}
+        keywords |= {} if out is None else {"out": self.spread(out)}
         checks = self.tracer.checks
         before, first = len(checks), [x.node if isinstance(x, Traced) else None for x in given]
-        result = function(*given, **named)
+        result = function(*given, **keywords)
         if len(checks) > before and function in (np.power, operator.pow, operator.ipow):
             # A negative power of an element that is not selected must not raise.
             exponent: Any = Traced(self.tracer, first[1] or given[1].node, given[1].element_strides)
@@ -242,9 +236,9 @@ class Masked(Deferred):
 
     def _function(self, function: Any, args: Any, options: Any) -> Any:
         first: Any = args[0] if args else None
-        if function in _ABOUT_DTYPES:
+        if function in ABOUT_DTYPES or function is np.ndim:
             return function(*[x.dummy() if isinstance(x, Traced | Masked) else x for x in args], **options)
-        if function in (np.asarray, np.asanyarray, np.array, np.ascontiguousarray):  # these do not dispatch
+        if function in CONVERTING:  # these do not dispatch
             return self.pointwise(partial(RULES[function], self.tracer), *args, **options)
         if function is np.place and not isinstance(first, Masked):
             return RULES[function](self.tracer, *args, **options)

@@ -14,22 +14,17 @@ import numpy as np
 
 from plait.base.dtypes import SHORT_NAMES
 from plait.trace.array import Traced
-from plait.trace.dispatch import RULES, current, map_nested, nested, record
+from plait.trace.dispatch import CONVERTING, RULES, current, map_nested, named, nested, record
 from plait.trace.libraries import row_of
 from plait.trace.local import forward, present
 from plait.trace.number import Number
 
-
-def _named(names: str) -> tuple[Any, ...]:
-    return tuple(functools.reduce(getattr, name.split("."), np) for name in names.split())
-
-
-_CONVERTING = _named("array asarray asanyarray ascontiguousarray asfortranarray")
-_BY_SHAPE = _named("zeros empty ones full")
-_OF_CONSTANTS = _named("""
+_CONVERTING = CONVERTING | {np.asfortranarray}
+_BY_SHAPE = named("zeros empty ones full")
+_OF_CONSTANTS = named("""
     eye identity tri arange indices fromiter bartlett blackman hamming hanning kaiser fft.fftfreq fft.rfftfreq
 """)
-_FIRST_IS_NO_OPERAND = _named("""
+_FIRST_IS_NO_OPERAND = named("""
     concatenate stack hstack vstack dstack column_stack block select lexsort ravel_multi_index
     linalg.multi_dot copyto put putmask place put_along_axis fill_diagonal
 """)  # but a sequence of them, or an array to write into
@@ -103,7 +98,7 @@ def through(how: Callable[..., Any], function: Any) -> Callable[..., Any]:
 
 
 SUBSTITUTES: dict[int, Any] = {
-    **{id(function): through(_making, function) for function in _CONVERTING + _BY_SHAPE},
+    **{id(function): through(_making, function) for function in _CONVERTING | _BY_SHAPE},
     **{id(function): through(_on_constants, function) for function in _OF_CONSTANTS},
 }
 """For what takes no part in NumPy's dispatch, by the id of the real thing."""
@@ -120,7 +115,7 @@ def substitute(value: Any) -> Any:
     return SUBSTITUTES.get(id(value))
 
 
-def call_ufunc(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def ufunc_call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A ufunc, or one of its methods."""
     args = (*map(_joined, args[:2]), *args[2:])
     traced = any(type(x) is Traced or hasattr(type(x), "defers_traced") for x in _leaves((args, kwargs)))
@@ -129,7 +124,7 @@ def call_ufunc(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map_nested(SUBSTITUTES[id(np.asarray)], found) if kwargs.get("out") is ... else found
 
 
-def call_scalar_type(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+def scalar_type_call(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It makes an array of anything that has axes."""
     leaves = _leaves(args) if len(args) == 1 and not kwargs else []
     if Traced not in map(type, leaves):

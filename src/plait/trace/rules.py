@@ -7,6 +7,7 @@ from plait.trace import (  # noqa: F401
     creation,
     cumulative,
     elementwise,
+    flags,
     flat,
     folds,
     functions,
