@@ -358,7 +358,10 @@ def with_library_call(function, results):
     """A function that calls `function` between two kernels."""
 
     def traced(x):
-        a, b = call_library(current(), Library("test", function), [(x * 2)[::-1, 1:], x[:0]], results)
+        operands = [(x * 2)[::-1, 1:], x[:0]]
+        if type(x) is np.ndarray:  # after an error in the plan, the plain function is run
+            return function(*operands)
+        a, b = call_library(current(), Library("test", function), operands, results)
         return a.T + 1, b, x[:0] + 1
 
     return strict(traced)
@@ -369,7 +372,7 @@ def test_a_library_call_stands_between_kernels():
     fused = with_library_call(lambda x, empty: (np.asfortranarray(np.sort(x)), empty.size), results)
     assert "2 kernels and 1 library call" in fused.explain(W)
     assert_same(fused(W), (np.sort((W * 2)[::-1, 1:]).T + 1, np.array(0), W[:0]))
-    with pytest.raises(plait.ShapeError, match="a library call should give"):
+    with pytest.raises(plait.TraceError, match="a library call should give"):
         with_library_call(lambda x, empty: (x[1:], 0), results)(W)
 
 

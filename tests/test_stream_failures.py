@@ -3,6 +3,7 @@
 
 import _thread
 import asyncio
+import signal
 import sys
 import threading
 import time
@@ -143,9 +144,11 @@ def test_a_timeout_that_runs_out_as_the_wait_begins(stream):
 
 
 @pytest.mark.parametrize("wait", ["result", "synchronize", "close", "room"])
-def test_ctrl_c_while_waiting(wait):
+def test_ctrl_c_while_waiting(wait, request):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals reach only the main thread")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     small = plait.Stream(max_pending=2)
     with held(small) as zero:
         y = zero + 1.0
