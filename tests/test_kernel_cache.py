@@ -56,6 +56,18 @@ def test_after_a_few_sizes_nothing_compiles_and_no_bit_changes(name, counts):
         assert_array_equal(alone(*arguments(k)), results[k], strict=True)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda x: np.concatenate([x[0], x[1:].ravel() * 2]), lambda x: (x.T * 2).ravel()]
+)
+def test_a_general_kernel_for_positive_steps_does_not_serve_negative_ones(make, counts):
+    def pick(x, step):
+        return make(x)[400::step][:90] + 1
+
+    fused, x = strict(pick), shaped(3, 300)
+    for step in (2, 3, 4, -2, -3):
+        assert_array_equal(fused(x, step), pick(x, step))
+
+
 def test_short_rows_of_large_arrays_keep_their_length(counts):
     fused = strict(lambda x: np.repeat(x[:, 0], x.shape[1]))
     for rows in range(20_000, 20_005):

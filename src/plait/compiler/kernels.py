@@ -22,7 +22,7 @@ from plait.cuda.ir import DeviceKernel
 from plait.cuda.module import Module
 from plait.cuda.target import Gpu
 from plait.graph.ir import Graph, Node, free_symbols
-from plait.graph.printer import format_graph
+from plait.graph.printer import graph_key
 from plait.library.fusions import is_product, library_kernel
 from plait.loops.ir import Kernel
 from plait.runtime.device_code import DeviceCode
@@ -110,7 +110,7 @@ def clear_memory() -> None:
 
 def code_for(fusion: Graph, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     """A kernel that computes `fusion`, and the values of its size parameters."""
-    text = format_graph(fusion)
+    text = graph_key(fusion)
     with _lock:
         key = text, target
         return history.answers.get(key) or history.answers.put(key, _choose(fusion, text, target, history))
@@ -208,7 +208,7 @@ def scheduled_code(
         return fusion_loops(schedule, target, strides)
 
     layouts = [strides.get(node) for node in fusion.inputs]
-    key = disk.key(format_graph(fusion), repr(target), repr(steps), repr(layouts))
+    key = disk.key(graph_key(fusion), repr(target), repr(steps), repr(layouts))
     return Code(fusion, target, load(key, lowered, target), lowered)
 
 

@@ -1,4 +1,4 @@
-"""The graph as text. Two graphs that print alike compute alike, so caches are keyed on this text."""
+"""The graph as text, for people and for caches."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from plait.graph.ir import (
     SizeValue,
     Slice,
     Transpose,
+    free_symbols,
 )
 
 
@@ -43,6 +44,11 @@ def format_graph(graph: Graph) -> str:
         lines.append(f"  {name[node]}: {format_type(node)} = {op_name(node)}({operands})")
     results = [name[out.node] + _placement(out) for out in graph.outputs]
     return "\n".join([*lines, f"  return {', '.join(results)}"])
+
+
+def graph_key(graph: Graph) -> str:
+    """Graphs with equal keys may share code. That rests on the ranges of symbols too, which do not print."""
+    return "\n".join([format_graph(graph), *[symbol.key for symbol in free_symbols(graph)]])
 
 
 def _placement(output: Output) -> str:
