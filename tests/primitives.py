@@ -288,16 +288,15 @@ def mathematics(dtype):
     moderate = np.random.default_rng(0).normal(0, 50, 500)
     x = np.concatenate([special, moderate], dtype=dtype), _random(515, dtype)
     x, w = np.concatenate(x), np.roll(np.concatenate(x), 4)
-    n = _random(x.size, np.int8).astype(np.int32) * 2
-    calls = {name: "v" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "rint")}
-    calls |= {"fmod": "v, load(w + i)", "ldexp": "v, load(n + i)"}
+    calls = {name: "v" for name in ("sqrt", "floor", "ceil", "trunc", "rint")}
+    calls |= {"fmod": "v, load(w + i)"}
     suffix = "f" * (dtype == "float32")
     lines = [f"store({name}_ + i, {name}{suffix}({operands}));" for name, operands in calls.items()]
     with np.errstate(all="ignore"):
-        operands = {"fmod": (x, w), "ldexp": (x, n)}
+        operands = {"fmod": (x, w)}
         expected = {f"{name}_": getattr(np, name)(*operands.get(name, (x,))) for name in calls}
     body = "\n".join(["const int i = b * 64 + t;", "const auto v = load(x + i);", *lines])
-    return Case(body, {"x": x, "w": w, "n": n}, expected, blocks=16, threads=64, any_nan=True)
+    return Case(body, {"x": x, "w": w}, expected, blocks=16, threads=64, any_nan=True)
 
 
 @case("float32", "float64")

@@ -277,6 +277,16 @@ def test_a_long_product_with_a_small_result_has_blocks_for_every_processor():
     assert_array_equal(strict(lambda x, y: x.T @ y).on("cuda-emu")(a, a[::-1]), a.T @ a[::-1])
 
 
+def test_an_edge_ends_no_loop_whose_offset_does_not_move():
+    @plait.kernel("(n),(k)->(n)")
+    def spaced(x, step, y):
+        value = pl.load(x, (0,), ())
+        pl.for_loop(10)(lambda i: pl.atomic_add(y, (i * step.shape[0],), value))
+
+    for step, expected in ((0, [10, 0, 0]), (2, [1, 0, 1])):
+        assert spaced.on("cuda-emu")(np.ones(3, "f4"), np.ones(step, "f4")).tolist() == expected
+
+
 @pytest.mark.parametrize("far", [2**62, -(2**63)])
 def test_a_pipelined_load_from_far_outside_gives_zeros(far):
     @plait.kernel("(n),(m,8)->(8)", out=Spec((8,), "float32"))

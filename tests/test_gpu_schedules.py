@@ -109,6 +109,17 @@ def test_argmax_takes_the_first_nan_or_the_first_of_equals(kinds):
     assert program(data) == 420
 
 
+def test_the_parts_of_a_state_leave_a_threads_stack_together():
+    """The greatest values would fit in the frame, and their positions would not."""
+    s, (_, position, out) = fusion_of(lambda x: (first := x.argmax(0), first + 1), (3, 2, 600))
+    position.reorder([1, 0, 2])
+    for stage in (position, out):
+        spread(stage, "thread.x")
+    position.inline_at(1)
+    data = whole_numbers(3, 2, 600)
+    assert_array_equal(s.compile(EMU)(data), data.argmax(0) + 1)
+
+
 @pytest.mark.parametrize("blocks", [1, 7])
 def test_welford_across_lanes_threads_and_blocks_stays_in_float32_and_is_accurate(blocks):
     def variance(x):

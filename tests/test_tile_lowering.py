@@ -140,6 +140,20 @@ def test_a_loaded_tile_keeps_its_value_when_the_array_changes():
     assert_same(shift(x, y), expected)
 
 
+@pytest.mark.usefixtures("target")
+def test_a_store_is_kept_though_only_a_product_reads_it_again():
+    @plait.kernel("(4,16)->(4,16),(4,4)")
+    def keep(x, kept, gram):
+        pl.store(kept, (0, 0), pl.load(x, (0, 0), (4, 16)))
+        tile = pl.load(kept, (0, 0), (4, 16))
+        pl.store(gram, (0, 0), pl.dot(tile, tile.T))
+
+    x = np.round(randoms((4, 16)) * 3)
+    kept, gram = keep(x)
+    assert_same(kept, x)
+    assert_same(gram, x @ x.T)
+
+
 def test_a_mask_of_indices_is_computed_only_where_it_matters():
     def clipped(x, y):
         i = pl.program_id(0) * 64

@@ -8,7 +8,7 @@ from plait.base.sizes import Size, at_most, cdiv
 from plait.cuda.ir import ThreadProgram, block_symbol, fits_registers, thread_symbol
 from plait.cuda.module import COUNTER_BYTES
 from plait.loops.expr import Buffer
-from plait.loops.ir import Allocate, Block, Issue, walk, written
+from plait.loops.ir import Allocate, Block, Issue, state_parts, walk, written
 from plait.loops.lifetimes import lifetimes
 from plait.loops.substitute import relocate
 from plait.pipeline.rings import Ring
@@ -44,14 +44,14 @@ def evict_locals(program: ThreadProgram) -> ThreadProgram:
     body = program.kernel.body
     thread = block_symbol(program.blocks).size * program.threads + thread_symbol(program.threads).size
     places: dict[Buffer, tuple[Buffer, Size]] = {}
-    room = _LARGEST_FRAME
-    for buffer in _allocations(body, "local"):
-        size = buffer.size or 0
-        if fits_registers(buffer):
+    room, parts = _LARGEST_FRAME, state_parts(body)
+    for state in dict.fromkeys(parts.get(buffer, (buffer,)) for buffer in _allocations(body, "local")):
+        needed = sum((b.size or 0) * b.dtype.itemsize for b in state if not fits_registers(b))
+        if isinstance(needed, int) and needed <= room:
+            room -= needed
             continue
-        if isinstance(size, int) and size * buffer.dtype.itemsize <= room:
-            room -= size * buffer.dtype.itemsize
-        else:
+        for buffer in state:
+            size = buffer.size or 0
             whole = size * program.threads * program.blocks
             places[buffer] = Buffer(buffer.name, buffer.dtype, "global", whole), thread * size
     if not places:

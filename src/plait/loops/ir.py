@@ -16,13 +16,14 @@ spells the rest of the last two rows in the statements above them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from plait.base.sizes import Shape, Size, Symbol, at_most, dense_strides, dot, evaluate
 from plait.base.source import Line
-from plait.loops.expr import Buffer, Expr, Var
+from plait.loops.expr import Buffer, Const, Expr, Var
 
 Kind: TypeAlias = Literal[
     "serial", "unroll", "unswitch", "vector",
@@ -264,6 +265,11 @@ class Copy:
     mask: Window | None = None
     line: Line | None = None
 
+    @property
+    def fills_with_zeros(self) -> bool:
+        """Positive ones, as a masked load gives."""
+        return isinstance(self.fill, Const) and self.fill.value == 0 and math.copysign(1, self.fill.value) > 0
+
 
 @dataclass(frozen=True, slots=True)
 class Dot:
@@ -459,6 +465,11 @@ def written(statement: Statement) -> tuple[Buffer, ...]:
         case Accumulate(buffers=buffers):
             return buffers
     return tuple(window.array.buffer for window in windows(statement)[-1:])
+
+
+def state_parts(block: Block) -> dict[Buffer, tuple[Buffer, ...]]:
+    """For each accumulator, all those of its state. They have one index, so they can only move together."""
+    return {buffer: s.buffers for s in walk(block) if isinstance(s, Accumulate) for buffer in s.buffers}
 
 
 def allocate(buffers: Iterable[Buffer], body: Block) -> Block:

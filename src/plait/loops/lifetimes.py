@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import count
 
 from plait.loops.expr import Buffer, Load, subexpressions
-from plait.loops.ir import (
-    Allocate,
-    Block,
-    For,
-    If,
-    Nested,
-    Redirect,
-    While,
-    expressions,
-    walk,
-    windows,
-    written,
-)
-
-
-def count_uses(block: Block) -> Counter[Buffer]:
-    """How often the statements name each buffer."""
-    uses: Counter[Buffer] = Counter()
-    for statement in walk(block):
-        uses.update([window.array.buffer for window in windows(statement)] or written(statement))
-        uses.update(e.buffer for e in subexpressions(*expressions(statement)) if isinstance(e, Load))
-        if isinstance(statement, Redirect):
-            uses.update((statement.source, statement.otherwise))
-    return uses
+from plait.loops.ir import Allocate, Block, For, If, Nested, Redirect, While, expressions, written
 
 
 def share_memory(body: Block, sizes: Mapping[Buffer, int]) -> dict[Buffer, Buffer]:

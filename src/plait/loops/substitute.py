@@ -198,6 +198,7 @@ def relocate(block: Block, places: Mapping[Buffer, tuple[Buffer, Size]]) -> Bloc
             case Store() | AtomicAdd() | Prefetch():
                 return replace(s, buffer=name(s.buffer), index=shifted(s.buffer, s.index))
             case Accumulate(buffers=buffers):
+                assert len(set(map(shift, buffers))) == 1
                 return replace(s, buffers=tuple(map(name, buffers)), index=shifted(buffers[0], s.index))
             case Allocate(buffers):
                 return replace(s, buffers=tuple(buffer for buffer in buffers if buffer not in places))

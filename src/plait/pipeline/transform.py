@@ -15,7 +15,6 @@ from plait.base.errors import ScheduleError
 from plait.base.sizes import Size, Symbol, maximum, minimum
 from plait.loops.expr import Buffer, Index, index
 from plait.loops.ir import (
-    Accumulate,
     Allocate,
     Bind,
     Block,
@@ -30,6 +29,7 @@ from plait.loops.ir import (
     Wait,
     allocate,
     map_blocks,
+    state_parts,
     walk,
 )
 from plait.loops.passes.bound import guarded
@@ -126,9 +126,7 @@ class _Writer:
         self.ticks = Ticks(self.placement, body.queues, self.last, trips, rolled)
         self.rings: dict[Buffer, Ring] = {}
         self.scratch: dict[Unit | None, list[Buffer]] = {}  # of one asynchronous unit, or of a tick
-        # The parts of a state have one index, so they stay together.
-        states = [s.buffers for unit in body.units for s in walk(unit.body) if isinstance(s, Accumulate)]
-        parts = {buffer: state for state in states for buffer in state}
+        parts = state_parts(tuple(s for unit in body.units for s in unit.body))
         needs = [need for b in body.locals for need in self.keep(b, parts.get(b, (b,)), body)]
         self.waits = self.ticks.plan(needs)
         self.bodies = {unit: self.with_rings(unit) for unit in body.units}

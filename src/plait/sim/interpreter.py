@@ -249,9 +249,5 @@ class _Machine:
                 (self.elements(dot.b), (..., columns)),
             )
         )
-        result = poison(at.size, target.dtype).reshape(at.shape)
-        product = a @ b
-        result[rows, columns] = (
-            self.load(target, at[rows, columns], None) + product if dot.accumulates else product
-        )
-        self.store(target, at, result, None)
+        at, product = at[rows, columns], a @ b
+        self.store(target, at, self.load(target, at, None) + product if dot.accumulates else product, None)

@@ -110,10 +110,6 @@ class Tracker:
         if self._operation is not None:
             self._operation.touches.append((buffer, verb, at, line))
 
-    @property
-    def issuing(self) -> bool:
-        return self._operation is not None
-
     @contextmanager
     def operation(self, queue: int, name: str, line: Line | None) -> Iterator[None]:
         """What is touched inside is one asynchronous operation, which does not race with itself."""

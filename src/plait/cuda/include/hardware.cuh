@@ -1,6 +1,6 @@
 // All that generated code does to the hardware. The emulator has a header of this name with the same
 // functions, written from the PTX manual. Beyond these, code uses threadIdx.x, blockIdx.x, and CUDA's fma,
-// sqrt, fabs, floor, ceil, trunc, rint, fmod and ldexp, with their float forms.
+// sqrt, floor, ceil, trunc, rint and fmod, with their float forms.
 #pragma once
 
 #define PLAIT_FUNCTION __device__ __forceinline__

@@ -11,11 +11,11 @@ from plait.cuda.ir import ThreadProgram, block_symbol
 from plait.cuda.target import MOST_THREADS, WARP
 from plait.cuda.tiles import tensor_cores
 from plait.cuda.tiles.assign import Assignment, register_shapes
-from plait.cuda.tiles.forwarding import forward_copies
 from plait.cuda.tiles.products import Products, is_chained
 from plait.cuda.tiles.spread import Spreader
 from plait.cuda.tiles.sweeps import Product, Sweep, is_spread, sweeps_of
 from plait.loops.expr import Buffer, index
+from plait.loops.forwarding import forward_copies
 from plait.loops.ir import (
     Allocate,
     Array,
@@ -53,9 +53,15 @@ def distribute(kernel: Kernel) -> ThreadProgram:
     for k, symbol in reversed(list(enumerate(ids))):
         binds.append(Bind(symbol, index(rest % (symbol.limit or 0) if k else rest)))
         rest //= symbol.limit or 0
-    distributor = _Distributor(forward_copies(body))
+    distributor = _Distributor(forward_copies(body, _loads_scratch))
     body = (*reversed(binds), *distributor.block(distributor.body))
     return ThreadProgram(replace(kernel, body=body), distributor.threads, blocks, writes_once=False)
+
+
+def _loads_scratch(copy: Copy) -> bool:
+    """Products read shared memory where it lies, such as the ring of a pipeline that is written by hand."""
+    memories = copy.source.array.buffer.memory, copy.target.array.buffer.memory
+    return memories == ("shared", "local") and not copy.source.margins
 
 
 def _threads(sweeps: Sequence[Sweep], products: Sequence[Product], chained: bool) -> int:

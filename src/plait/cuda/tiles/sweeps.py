@@ -11,7 +11,6 @@ from plait.base.sizes import Shape, Size, Symbol, evaluate, linear
 from plait.cuda.tiles.layouts import Extents
 from plait.loops.expr import (
     Buffer,
-    Const,
     Expr,
     Index,
     Load,
@@ -139,7 +138,7 @@ def copy_sweep(copy: Copy) -> Sweep:
         taken = both(taken, element(copy.mask, _ALWAYS))
     if copy.fill is None:
         value, condition = element(copy.source, _ALWAYS), both(condition, taken)
-    elif isinstance(copy.fill, Const) and copy.fill.value == 0 and math.copysign(1, copy.fill.value) > 0:
+    elif copy.fills_with_zeros:
         value = element(copy.source, taken)  # as a bare load it can be an asynchronous copy
     else:
         value = fold(select(taken, element(copy.source, taken), copy.fill))

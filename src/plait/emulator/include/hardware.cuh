@@ -64,13 +64,11 @@ template <class To, class From> PLAIT_PRIMITIVE To bit_cast(From x) {
     extern "C" f32 name##f single noexcept;                                                                  \
     PLAIT_PRIMITIVE f32 name single { return name##f arguments; }
 PLAIT_MATHEMATICS(sqrt, (f32 x), (f64), (x))
-PLAIT_MATHEMATICS(fabs, (f32 x), (f64), (x))
 PLAIT_MATHEMATICS(floor, (f32 x), (f64), (x))
 PLAIT_MATHEMATICS(ceil, (f32 x), (f64), (x))
 PLAIT_MATHEMATICS(trunc, (f32 x), (f64), (x))
 PLAIT_MATHEMATICS(rint, (f32 x), (f64), (x))
 PLAIT_MATHEMATICS(fmod, (f32 x, f32 y), (f64, f64), (x, y))
-PLAIT_MATHEMATICS(ldexp, (f32 x, int n), (f64, int), (x, n))
 PLAIT_MATHEMATICS(fma, (f32 x, f32 y, f32 z), (f64, f64, f64), (x, y, z))
 
 // Memory

@@ -44,7 +44,7 @@ def _lift(statement: Statement) -> tuple[Block, list[Size]]:
                 match linear(predicate, var):
                     case (0, _):
                         outside.append(predicate)
-                    case (slope, rest) if at_most(slope, 0):
+                    case (slope, rest) if at_most(slope, -1):  # one that may be 0 bounds nothing
                         stop = minimum(stop, rest // -slope + 1)
                     case _:
                         inside.append(predicate)
