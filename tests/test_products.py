@@ -359,7 +359,7 @@ def with_library_call(function, results):
 
     def traced(x):
         operands = [(x * 2)[::-1, 1:], x[:0]]
-        if type(x) is np.ndarray:  # after an error in the plan, the plain function is run
+        if current() is None:  # after an error in the plan, the plain function is run
             return function(*operands)
         a, b = call_library(current(), Library("test", function), operands, results)
         return a.T + 1, b, x[:0] + 1
