@@ -1,5 +1,7 @@
 """`x[mask]` as selects: assigned, computed with and reduced, against NumPy."""
 
+import ctypes
+import mmap
 import warnings
 
 import numpy as np
@@ -156,3 +158,36 @@ def test_other_uses_fall_back(function):
     expected = function(x.copy(), y, m)
     for result in falls_back(function, x, y, m, match="number of elements that a mask selects"):
         np.testing.assert_equal(result, expected)
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.05, 1])
+@pytest.mark.parametrize(
+    "function",
+    statements("""
+        x[m] = 0
+        x[m] = y[m] * 2; x[y > 3] = 1
+        x[m] = 0; y[~m] = x[~m]; r = x + y
+        x[1:][m[1:]] = x[:-1][m[1:]]
+    """),
+)
+def test_sparse_and_dense_masks(function, share):
+    assert check(function, arguments((41, 203), share=share))
+
+
+@pytest.mark.host
+def test_a_write_skips_the_memory_where_its_mask_is_false():
+    page = mmap.PAGESIZE
+    x, mask = np.frombuffer(mmap.mmap(-1, 64 * page), np.uint8), np.zeros(64 * page, bool)
+    mask[5 * page + 7] = True
+
+    @plait.fuse(strict=True)
+    def mark(x, mask):
+        x[mask] = 1
+
+    mark(x, mask)
+    resident = np.zeros(64, np.uint8)
+    assert (
+        ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (x.ctypes.data, x.size, resident.ctypes.data))) == 0
+    )
+    assert np.flatnonzero(resident & 1).size * page <= max(page, 64 << 10)
+    assert np.array_equal(x, mask)

@@ -21,6 +21,7 @@ from plait.cpu.builder import BYTES, Builder, Module, Value, integer
 from plait.cpu.expressions import Evaluator, Name
 from plait.cpu.storage import Storage, is_block_loop, plan_storage
 from plait.cpu.target import Target
+from plait.cpu.unchanged import changed_lanes
 from plait.loops.expr import Buffer
 from plait.loops.ir import (
     Allocate,
@@ -110,8 +111,8 @@ class _Statements:
         match statement:
             case Let(var, value):
                 self.values.bind(var, self.values.value(value))
-            case Store(buffer, index, value, mask):
-                self.values.store(buffer, index, value, mask)
+            case Store():
+                self.store(statement)
             case Bind(symbol, value):
                 self.values.bind(symbol, self.values.value(value))
             case Redirect(buffer, condition, source, offset, otherwise):
@@ -150,6 +151,16 @@ class _Statements:
             case _:
                 raise TypeError(f"no code for {type(statement).__name__}")
         return self.b.work - before
+
+    def store(self, store: Store) -> None:
+        def write() -> None:
+            self.values.store(store.buffer, store.index, store.value, store.mask)
+
+        if (changed := changed_lanes(store)) is None:
+            return write()
+        wanted = self.b.any(self.values.value(changed))
+        with self.values.scope():
+            self.b.branch(wanted, write)
 
     def forget_writes(self, body: Block) -> None:
         """What an earlier iteration stores makes stale what was read before the loop."""
