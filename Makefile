@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
-BENCHMARKS := products attention pipelining compute_with kernels streams scaling compatibility
+BENCHMARKS := products attention pipelining compute_with kernels streams scaling compatibility models
 
 # The two targets for a GPU install nothing. They run the source tree, in .venv if `make test` has filled that.
 GPU_PYTHON ?= $(if $(wildcard .venv/has-dev),$(BIN)/python,$(PYTHON))

@@ -1,15 +1,17 @@
 """Pretrained models under `torch.compile`: eager, Inductor, Inductor with freezing, and Plait, in one run.
 
-    python benchmarks/models.py [--parts forward decode generate cold] [--models smollm2] [--contenders plait]
+    python benchmarks/models.py [--parts cold forward decode] [--models smollm2] [--contenders plait]
 
 Everything is float32 at batch 1, on 128 tokens or one image. The models come from the Hugging Face hub.
 
 cold      Each contender in a new process with empty caches, and Plait with an empty PATH: the seconds of
-          `torch.compile` and the first call, and the peak of resident memory after six calls. The contender
+          `torch.compile` and the first call, and the peak of resident memory over six calls. The contender
           `aot_eager`, which traces but compiles nothing, shows how much of both is PyTorch's own.
 forward   The median call. Contenders take turns of three calls, of which the first does not count.
 decode    The median step of SmolLM2 with a cache of 128 to 151 tokens.
 generate  Whether greedy generation gives eager's tokens, and at which of them something was compiled.
+train     DistilBERT's gradients against eager's, with the same dropout, alone and as the mean over two
+          processes under `DistributedDataParallel`. The error is relative to the largest gradient.
 
 An error is the largest difference from eager's logits.
 """
@@ -25,6 +27,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -181,12 +184,41 @@ def generate(options):
         print(f"{name:16} {len(compiles)} tokens, equal to eager's: {same}; compiled at {'; '.join(busy)}")
 
 
+def gradients(model, tokens):
+    torch.manual_seed(1)
+    model.zero_grad()
+    with torch.enable_grad():
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+def train_as(rank, size, folder):
+    transformers.logging.disable_progress_bar()
+    model = load("distilbert")[0].train()
+    batches = torch.randint(model.config.vocab_size, (size, 1, TOKENS))
+    expected = sum(gradients(model, tokens) for tokens in batches) / size
+    if size > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    found = gradients(contender("plait", model), batches[rank])
+    error = (found - expected).abs().max() / expected.abs().max()
+    print(f"distilbert       process {rank + 1} of {size}: error {error:.1e}", flush=True)
+    if size > 1:
+        torch.distributed.destroy_process_group()
+
+
+def train(options):
+    for size in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(train_as, (size, folder), size)
+
+
 def profile(function):
     import plait
 
-    with plait.profile() as found:
+    with plait.profile():
         function()
-    print(found)
 
 
 def cold(options):
@@ -213,6 +245,8 @@ def cold(options):
 
 def child(options):
     model, inputs = load(options.models[0])
+    if sys.platform == "linux":  # forget the peak so far: converting the weights would hide that of the calls
+        Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
     function = contender(options.contenders[0], model)
     function(**inputs)
@@ -225,7 +259,7 @@ def child(options):
 
 def main():
     del sys.path[0]  # or transformers takes the kernels.py in this folder for the package of that name
-    parts = {part.__name__: part for part in (cold, forward, decode, generate)}
+    parts = {part.__name__: part for part in (cold, forward, decode, generate, train)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

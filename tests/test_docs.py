@@ -2,7 +2,9 @@
 
 import pathlib
 import re
+import runpy
 import warnings
+from xml.etree import ElementTree
 
 import pytest
 
@@ -28,3 +30,10 @@ def test_links(page):
         r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_chart_shows_the_tables():
+    script = runpy.run_path(str(ROOT / "tools/draw_race.py"))
+    assert script["source"]() == script["CHART"].read_text(), "run python tools/draw_race.py"
+    shown = {text.text for text in ElementTree.parse(script["CHART"]).findall(".//{*}text")}
+    assert {w.name for w in runpy.run_path(str(ROOT / "benchmarks/workloads.py"))["WORKLOADS"]} <= shown

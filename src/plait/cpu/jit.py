@@ -67,8 +67,12 @@ def _passes() -> Any:
 
 @cache
 def _machine(triple: str, cpu: str, features: str, optimise: bool) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if triple == llvm.get_process_triple():  # the other targets would page in 6 MiB of LLVM
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # The small code model reaches constants relative to the instruction, without a register each.
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu, features, opt=2 if optimise else 0, reloc="pic", codemodel="small"
