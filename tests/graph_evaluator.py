@@ -37,7 +37,7 @@ def _value(node, args, sizes):
                 args[0], axes, keepdims=len(shape) == args[0].ndim, **options
             )
         case ir.Contract():
-            a, b = (x.astype("f4") if node.dtype in HALVES else x for x in args)
+            a, b = (x.astype("f4") if x.dtype in HALVES else x for x in args)
             return np.broadcast_to((a * b).sum(-1, a.dtype).astype(node.dtype), shape)
         case ir.Broadcast():
             return np.broadcast_to(args[0], shape)

@@ -207,6 +207,26 @@ def test_attention_in_both_forms(backend):
     assert_no_scores_are_stored(2 * 4 * 70 * 90)
 
 
+def test_half_precision_attention_keeps_its_scores_in_float32():
+    q, k, v = (torch.randn(3, 4, 4, 6, 8) * 6).half()
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    found = compiled(lambda *a: F.scaled_dot_product_attention(*a, is_causal=True))(q, k, v)
+    torch.testing.assert_close(found, exact.half(), rtol=2e-3, atol=2e-2)
+    assert_ran_in_plait()
+
+
+def test_a_slice_of_symbolic_size_may_fill_its_target():
+    def stored(x, part):
+        return torch.slice_scatter(x, part * 2, 0, 0, len(part))
+
+    x, part = torch.randn(5), torch.randn(5)
+    torch._dynamo.mark_dynamic(part, 0)
+    fast = compiled(stored)
+    assert_alike(fast(x, part), stored(x, part))
+    assert_ran_in_plait()
+    assert_alike(fast(x, part[:3]), stored(x, part[:3]))
+
+
 def test_attention_that_is_written_out():
     def attend(q, k, v, bias):
         return F.dropout((q @ k.mT / 4 + bias).softmax(-1, dtype=torch.float32), 0.1, training=False) @ v

@@ -120,9 +120,14 @@ def stack(op: Op, pieces: Sequence[Any], dim: int = 0) -> Any:
 
 def _spliced(op: Op, x: Any, axis: int, start: Size, part: Any) -> Any:
     end = start + part.extents[axis]
-    before, after = (0, start), (end, x.extents[axis] - end)
-    first, last = ([op.sliced(x, axis, *span)] if span[1] != 0 else [] for span in (before, after))
-    return cat(op, [*first, part, *last], axis)
+
+    def kept(first: Size, last: Size) -> list[Any]:
+        if op.at_most(first + 1, last):
+            return [op.sliced(x, axis, first, last - first)]
+        op.equate(first, last)
+        return []
+
+    return cat(op, [*kept(0, start), part, *kept(end, x.extents[axis])], axis)
 
 
 @row("slice_scatter")

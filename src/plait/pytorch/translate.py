@@ -126,6 +126,8 @@ class Translator:
             return str(reason)
         except Exception as error:
             return warn_of_failure(error)
+        if tracer.assume.facts:  # where one fails PyTorch runs the node, and may read any operand
+            return tuple(k for k, arg in enumerate(operands) if 0 not in self.layout(arg).shape)
         roots = [
             x.node for x in (*(found if isinstance(found, list) else [found]), *op.failures) if x is not None
         ]
