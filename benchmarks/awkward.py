@@ -7,15 +7,9 @@ A formula takes its strided views itself, so that every contender has to read th
 
 from __future__ import annotations
 
-from workloads import EPS, Workload, matmul, rms_norm
+from functools import partial
 
-
-def softmax_along(axis):
-    def softmax(xp, x):
-        e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
-        return e / xp.sum(e, axis=axis, keepdims=True)
-
-    return softmax
+from workloads import EPS, Workload, matmul, rms_norm, softmax
 
 
 def standardised(xp, x, axis):
@@ -81,8 +75,12 @@ def gram(xp, a, b):
 
 
 WORKLOADS = [
-    Workload("softmax_columns", "norm", softmax_along(0), ((1000, 3001),), lambda F, x: F.softmax(x, 0)),
-    Workload("softmax_classes", "norm", softmax_along(1), ((64, 19, 57, 55),), lambda F, x: F.softmax(x, 1)),
+    Workload(
+        "softmax_columns", "norm", partial(softmax, axis=0), ((1000, 3001),), lambda F, x: F.softmax(x, 0)
+    ),
+    Workload(
+        "softmax_classes", "norm", partial(softmax, axis=1), ((64, 19, 57, 55),), lambda F, x: F.softmax(x, 1)
+    ),
     Workload(
         "batch_norm_nchw",
         "norm",

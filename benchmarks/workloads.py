@@ -30,9 +30,9 @@ class Workload:
         return [rng.standard_normal(s, np.float32).astype(self.dtype) for s in self.shapes]
 
 
-def softmax(xp, x):
-    e = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
-    return e / xp.sum(e, axis=-1, keepdims=True)
+def softmax(xp, x, axis=-1):
+    e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return e / xp.sum(e, axis=axis, keepdims=True)
 
 
 def log_sum_exp(xp, x):
