@@ -34,3 +34,10 @@ SHORT_NAMES: dict[DType, str] = {
 
 HALVES = frozenset({F16, BF16})
 FLOATS = frozenset({F16, BF16, F32, F64})  # NumPy does not count bfloat16 as kind "f"
+
+SUPPORTED = "Fused code computes with bool, integers, float16, bfloat16, float32 and float64."
+
+
+def wide(dtype: DType) -> DType:
+    """What elements of this dtype are computed in: half precision in float32."""
+    return F32 if dtype in HALVES else dtype

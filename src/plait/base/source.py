@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PLAIT, os.path.dirname(np.__file__) + os.sep, threading.__file__)
-_COMMAND = _PLAIT + "cli" + os.sep  # it uses Plait as any program does
+PLAIT_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
+_LIBRARIES = (PLAIT_FOLDER, NUMPY_FOLDER, threading.__file__)
+_COMMAND = PLAIT_FOLDER + "cli" + os.sep  # it uses Plait as any program does
 
 
 def printable(name: str) -> str:

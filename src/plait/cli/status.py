@@ -6,13 +6,10 @@ import enum
 import os
 import traceback
 
-import numpy as np
-
 from plait.base.errors import DeviceError, PlaitError, TraceError
-from plait.base.source import Line
+from plait.base.source import NUMPY_FOLDER, PLAIT_FOLDER, Line
 
-_PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_THE_USERS = (_PLAIT, os.path.dirname(np.__file__) + os.sep, os.path.dirname(enum.__file__) + os.sep, "<")
+_NOT_THE_USERS = (PLAIT_FOLDER, NUMPY_FOLDER, os.path.dirname(enum.__file__) + os.sep, "<")
 _MISTAKES = (PlaitError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
 
 
@@ -56,7 +53,7 @@ def _users_line(places: list[Line]) -> Line | None:
     """The innermost one outside all libraries, or failing that in an installed package."""
     installed = [line for line in places if f"-packages{os.sep}" in line.file]
     own = [line for line in places if line not in installed and not line.file.startswith(_NOT_THE_USERS)]
-    foreign = [line for line in installed if not line.file.startswith(_NOT_THE_USERS[:2])]
+    foreign = [line for line in installed if not line.file.startswith((PLAIT_FOLDER, NUMPY_FOLDER))]
     return next(reversed(own or foreign), None)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import BOOL, FLOATS, SHORT_NAMES, DType
+from plait.base.sizes import MOST_AXES
 from plait.capture.spec import Spec
 from plait.cli.status import UsageError
 
@@ -87,7 +88,7 @@ def _array(found: re.Match[str], generator: np.random.Generator | None) -> Any:
     if not all(re.fullmatch(r"[0-9]{1,18}|\?", word) for word in words):
         raise UsageError(f"{text} is not a shape: its extents are whole numbers, as in {name}[4096,1024]")
     shape = [None if word == "?" else int(word) for word in words]
-    if math.prod(n or 1 for n in shape) * dtype.itemsize >= 1 << 60 or len(shape) > 64:
+    if math.prod(n or 1 for n in shape) * dtype.itemsize >= 1 << 60 or len(shape) > MOST_AXES:
         raise UsageError(f"{text} is larger than any array can be")
     bounds = None if low is None else _bounds(text, dtype, low, high)
     if generator is None:

@@ -69,9 +69,8 @@ class Kernel:
         (folder / KERNEL_FILE).write_text(text, encoding="utf-8", errors="replace")
         includes = (f"-I{OWN_INCLUDE}", f"-I{INCLUDE}")
         _run(folder, *self._flags, *more, *includes, "-c", "-x", "c++", KERNEL_FILE, "-o", "kernel.o")
-        _run(
-            folder, "kernel.o", *_LINK, "-o", "kernel.so"
-        )  # Apart, or it would link the sanitiser's library.
+        # Apart, or it would link the sanitiser's library.
+        _run(folder, "kernel.o", *_LINK, "-o", "kernel.so")
         return folder / "kernel.so"
 
     def _build(self, folder: Path) -> bytes:

@@ -133,9 +133,7 @@ class Contract:
     """
 
     softmax: Literal["shifted", "plain"] | None = None  # whether its maximum is subtracted before `exp`
-    symmetric: bool = (
-        False  # in the fusion of a GEMM: `b` is `a`, with the last two axes of the result swapped
-    )
+    symmetric: bool = False  # in a GEMM's fusion: `b` is `a`, with the result's last two axes swapped
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +237,12 @@ class Graph:
 def strides_of(node: Node) -> Shape:
     assert isinstance(node.op, Input)
     return node.op.strides
+
+
+def behind_reshapes(node: Node) -> Node:
+    while isinstance(node.op, Reshape):
+        node = node.args[0]
+    return node
 
 
 def call_of(fusion: Graph) -> Call | None:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, U8, DType
+from plait.base.dtypes import BOOL, F32, F64, FLOATS, I64, U8, DType, wide
 from plait.graph.ops import scalar_form
 from plait.loops.expr import Const, Expr, Number, Prim, const, fma, prim, select
 from plait.loops.ir import Fold, State
@@ -38,8 +38,7 @@ class Reduction:
 
     def fold(self, dtype: DType, long: bool, tree: bool = False) -> Fold:
         """How to reduce elements of `dtype`, in chains that may be `long`, or be the leaves of a `tree`."""
-        if dtype in HALVES:
-            dtype = F32
+        dtype = wide(dtype)
         if dtype == F32 and self.drifts and long:
             dtype = F64
         combine = self.in_tree if tree and self.in_tree else self.combine

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F32, FLOATS, HALVES, DType
+from plait.base.dtypes import BOOL, FLOATS, DType, wide
 from plait.base.sizes import Shape, Size, Symbol, substitute
 from plait.graph.ir import (
     Broadcast,
@@ -144,11 +144,11 @@ def multiply_and_sum(
     emit: Callable[[Operation, tuple[Node, ...], Shape, DType], Node],
 ) -> Node:
     """A `Contract` written out in ordinary operations, which `emit` makes."""
-    wide = F32 if dtype in HALVES else dtype
-    factors = tuple(x if wide == x.dtype else emit(Cast(), (x,), x.shape, wide) for x in (a, b))
-    terms = emit(Map("multiply"), factors, (*shape, a.shape[-1]), wide)
-    total = emit(Reduce("any" if dtype == BOOL else "sum", (len(shape),)), (terms,), shape, wide)
-    return total if wide == dtype else emit(Cast(), (total,), shape, dtype)
+    working = wide(dtype)
+    factors = tuple(x if working == x.dtype else emit(Cast(), (x,), x.shape, working) for x in (a, b))
+    terms = emit(Map("multiply"), factors, (*shape, a.shape[-1]), working)
+    total = emit(Reduce("any" if dtype == BOOL else "sum", (len(shape),)), (terms,), shape, working)
+    return total if working == dtype else emit(Cast(), (total,), shape, dtype)
 
 
 def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
