@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -62,6 +63,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_collection_finish():
+    """PyTorch and JAX leave millions of objects, which every full collection would walk."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -578,3 +578,8 @@ def test_mistakes_are_the_same_on_every_target(function, error, words):
         messages.add(str(caught.value))
     (message,) = messages
     assert place(function, "# here") in message
+
+
+def test_a_promise_points_to_its_result_for_what_only_a_tensor_has():
+    with plait.Stream() as stream, pytest.raises(AttributeError, match=r"use \.result\(\)\.numpy"):
+        stream.put(np.ones(2)).numpy()

@@ -342,6 +342,11 @@ def test_memory_is_linear_in_the_length(causal):
         tracemalloc.stop()
 
 
+def test_the_function_takes_lists():
+    q, k, v = np.zeros((1, 4)), np.ones((3, 4)), [[1.0], [2.0], [6.0]]
+    np.testing.assert_allclose(plait.attention(q, k, v, [[True, False, True]]), [[3.5]])
+
+
 def test_the_function_that_comes_with_plait():
     q, mask = normal(2, 6, 70, 20), normal(2, 1, 1, 210) > -1
     k, v = K.repeat(2, 1), V.repeat(2, 1)
@@ -365,7 +370,8 @@ def test_the_function_that_comes_with_plait():
     ("args", "message"),
     [
         ((normal(4, 5, 20), K[0], V[0]), "4 heads of queries cannot share 3"),
-        ((Q, K[..., :5], V), "mismatch|do not fit"),
+        ((Q, K[..., :5], V), "as many features"),
+        ((Q, K, V[..., :3, :]), "as many positions"),
         ((Q[0, 0, 0], K, V), "at least two axes"),
         ((np.ones((3, 3), int),) * 3, "takes floats"),
     ],

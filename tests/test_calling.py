@@ -197,6 +197,13 @@ def test_methods(traces):
     assert list(inspect.signature(model.method).parameters) == ["x"]
 
 
+def test_methods_are_equal_as_pythons_are():
+    model = Model(2)
+    assert model.method == model.method != Model(2).method
+    assert model.method != model.inside == Model.inside
+    assert len({model.method, model.method}) == 1
+
+
 @pytest.mark.parametrize(
     "function",
     [np.negative, np.max, abs, functools.partial(np.multiply, X + 1), functools.partial(scaled, k=5), scaled],

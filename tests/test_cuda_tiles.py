@@ -327,3 +327,16 @@ def test_a_weight_too_small_for_half_precision_still_carries_an_infinity(dtype, 
     result = plait.attention.on("cuda-emu")(q, k, v).astype("f4")
     assert_array_equal(result, plait.attention.on("eager")(q, k, v).astype("f4"))
     assert np.isposinf(result[:, 0]).all()
+
+
+def test_equal_kernels_each_have_their_own_line_in_a_race():
+    def first(x, y):
+        pl.store(y, (0,), whole(x))
+
+    def second(x, y):
+        pl.store(y, (0,), whole(x))
+
+    for function in (first, second):
+        line = f"test_cuda_tiles.py:{function.__code__.co_firstlineno + 1}"
+        with pytest.raises(plait.RaceError, match=line):
+            plait.kernel("(32)->(32)", grid=2)(function).on("cuda-emu")(np.ones(32))

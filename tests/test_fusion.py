@@ -76,6 +76,8 @@ def test_a_program_checks_its_arguments():
             program(*arguments)
     with pytest.raises(TypeError, match="takes its 2 inputs by position"):
         program(normal(2, 3))
+    with pytest.raises(TypeError, match="by position, but got the keyword `out`"):
+        program(normal(2, 3), normal(2, 3), out=None)
     with pytest.raises(TraceError, match="a scheduled program"):
         plait.fuse(lambda x: program(x, x), strict=True)(normal(2, 3))
     with pytest.raises(TraceError, match="takes real arrays"), plait.Fusion() as f:
@@ -136,3 +138,8 @@ def test_the_disk_cache_tells_schedules_apart():
 
     assert [compile_with(*each) for each in [(4, True), (5, True), (4, False)]] == [{"compiles": 1}] * 3
     assert compile_with(4, True) == {"disk_hits": 1}
+
+
+def test_what_a_fusion_cannot_take_is_refused_in_its_words():
+    with pytest.raises(plait.TraceError, match="outside the Fusion"), plait.Fusion() as f:
+        np.sort(f.input((8,), "float32"))

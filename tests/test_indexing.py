@@ -164,7 +164,7 @@ def test_a_table_that_is_not_sorted_is_left_to_numpy(fn):
 
 @pytest.mark.parametrize("fn", cases("x[x.astype(int)]\nx.cumsum()\nnp.take(x, x.astype(int))"))
 def test_hand_schedules_and_tiles_refuse(fn):
-    with pytest.raises(plait.TraceError, match="no operation that can be scheduled"), plait.Fusion() as f:
+    with pytest.raises(plait.TraceError, match="has no form in a Fusion"), plait.Fusion() as f:
         fn(f.input((8,), "float32"))
 
     @plait.kernel("(n)->(n)")

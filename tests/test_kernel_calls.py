@@ -187,6 +187,50 @@ def test_constants_that_compare_equal_are_told_apart(target):  # noqa: F811
     assert [run(c=c).prod() for c in given] == [8, -8, 1, 8, 1, 8, 1, 2, 4]
 
 
+def weighted(x, y, *, weights, block=4):
+    pl.store(y, (0,), pl.load(x, (0,), (block,)) * weights[0])
+
+
+@pytest.mark.parametrize("way", ["array", "tensor", "out", "overlap"])
+def test_a_call_does_not_see_changes_to_the_list_of_an_earlier_one(way):
+    kernel = plait.kernel("(n)->(n)", out=(lambda x: x) if way == "out" else None)(weighted)
+
+    def call(weights):
+        x = np.ones(4)
+        args = {"tensor": [plait.tensor(x)], "overlap": [x, x]}.get(way, [x])
+        return kernel(*args, weights=weights).tolist()
+
+    if way == "overlap":
+        kernel(np.ones(4), weights=[2])  # so the trace watches another list than the call keeps
+    earlier = [2]
+    assert call(earlier) == [2] * 4
+    earlier[0] = 3
+    assert call([2]) == [2] * 4
+    assert call(earlier) == [3] * 4
+
+
+@pytest.mark.parametrize("blocks", [[4], [4, 8]])
+def test_a_launch_keeps_the_contents_that_its_constants_had(blocks):
+    kernel = plait.autotune([{"block": block} for block in blocks])(plait.kernel("(n)->(n)")(weighted))
+    gate, weights, results = threading.Event(), [0], []
+    with plait.Stream() as stream:
+        x = plait.launch_op(lambda x: gate.wait(60) and x, stream.put(np.ones(4)), out=Spec((4,), "float64"))
+        for weights[0] in (2, 3, 5):
+            results.append(kernel(x, weights=weights))
+        weights[0] = 7
+        gate.set()
+        assert [y.result().tolist() for y in results] == [[2] * 4, [3] * 4, [5] * 4]
+
+
+def test_a_kernel_that_is_tuned_after_a_call_names_no_target(monkeypatch):
+    monkeypatch.setenv("PLAIT_TARGET", "sim")
+    kernel = plait.kernel("(n)->(n)")(weighted)
+    kernel(np.ones(4), weights=[2])
+    tuned = plait.autotune([{"block": 4}])(kernel)
+    monkeypatch.setenv("PLAIT_TARGET", "cpu")
+    assert "define" in tuned.compile(np.ones(4), weights=[2]).source("llvm")
+
+
 def test_new_sizes_and_strides_cost_no_trace():
     traces = []
 

@@ -381,6 +381,10 @@ WEAK = {
     "int8": lambda x, n: x.astype("int8") * (n // 10) + n % 7 + (n > 3),
     "uint8 compared": lambda x, n: (x.astype("uint8") < n) & (x.astype("uint8") > -n),
     "clip": lambda x, n: x.astype("int8").clip(-n, n) + np.clip(x.astype("float32"), 0, n - 298),
+    "beside an array": lambda x, n: np.where(x > 1, n, np.float32([1, 2, 3, 4])),
+    "an array clipped": lambda x, n: np.clip(np.float32([1, 2, 3, 4]), 0, n - 298),
+    "select": lambda x, n: np.select([x > 2, x > 0], [n - 1, x.astype("float32")], default=n),
+    "select by name": lambda x, n: np.select(condlist=[x > 1], choicelist=[x.astype("int16")], default=n),
     "bools": lambda x, n: x.astype("int8") * ((n > 1) + (n > 2)) - ((n > 1) & (n < 2)) * 1,
     "a NumPy function": lambda x, n: x.astype("float32") * np.sqrt(n) + np.minimum(n, 4),
     "negative": lambda x, n: (
@@ -429,3 +433,14 @@ def test_the_grid():
         pl.store(y, (i, j, k), (i * pl.num_programs(1) + j) * pl.num_programs(2) + k)
 
     assert_same(place(), np.arange(24, dtype="int32").reshape(2, 3, 4))
+
+
+@pytest.mark.parametrize("mask", [lambda x, _: x == 0, lambda x, tile: tile != x, lambda x, _: x > 0])
+def test_a_buffer_cannot_be_compared(mask):
+    @plait.kernel("(n)->(n)")
+    def run(x, y):
+        tile = pl.load(x, (0,), (4,))
+        pl.store(y, (0,), np.where(mask(x, tile), 1, tile))
+
+    with pytest.raises(TypeError, match=r"(?s)`x` is a buffer.*pl\.load"):
+        run(np.zeros(4))

@@ -148,6 +148,10 @@ def test_a_masked_update_is_one_kernel():
     r = np.cumsum(x[m[..., 0]], axis=0).sum()
     r = sum(x[m[..., 0]])
     r = np.cumsum(x[m]).sum()
+    r = np.ones_like(x[m], float, "K", True, x.size).sum()
+    r = np.clip(x[x == x.max()], 0, 1, np.zeros(1)).sum()
+    r = x[x == x.max()].round(0, np.zeros(1)).sum()
+    r = np.polyval([[1, 2], [3, 4]], x[x == x.max()]).sum()
     v = x[x > 99]; r = (v + y[y > 99]).sum()
     k = x > 0; v = x[k]; x += 0; x[x > 0] = v
     x[x < 99] = y.ravel()

@@ -56,7 +56,7 @@ def test_kernels_compiled_before_are_seen_one_by_one_and_only_inside():
 
 
 def test_library_calls_are_seen():
-    product, matrix = plait.fuse(lambda a, v: a @ v, strict=True), np.ones((2048, 2048), np.float32)
+    product, matrix = plait.fuse(lambda a, v: v @ a, strict=True), np.ones((2048, 2048), np.float32)
     assert "BLAS gemv" in product.explain(matrix, matrix[0])
     with plait.profile(quiet=True) as profile:
         product(matrix, matrix[0])

@@ -16,13 +16,7 @@ ENTRIES = [
     for cell in re.findall(r"^\| (`.*?`) \|", PAGE, re.MULTILINE)
     for owner, name, signature in re.findall(r"`(\w+)\.(\w+)(\(.*?\))?`", cell)
 ]
-RECORDS = {
-    "axis",
-    "step",
-    "event",
-    "error",
-    "Report",
-}  # the compiler's own, of which only some fields are public
+RECORDS = {"axis", "step", "event", "error"}  # the compiler's own, of which only some fields are public
 
 
 @pytest.fixture(scope="module")

@@ -170,6 +170,18 @@ class TestTimeline:
         assert [e.name for e in timeline.events if e.kind == "run"] == ["tile", "c"] * 2
         assert {e.queue for e in timeline.events if e.kind == "run"} == {None}
 
+    def test_equal_functions_and_schedules_each_name_their_own_line(self):
+        first = plait.fuse(lambda x: x * 3 + 1, strict=True)
+        second = plait.fuse(lambda x: x * 3 + 1, strict=True)
+        with plait.Fusion() as third:
+            third.output(third.input((None,), "float64") + 1)
+        with plait.Fusion() as fourth:
+            fourth.output(fourth.input((None,), "float64") + 1)
+        start = first.__wrapped__.__code__.co_firstlineno
+        for below, run in {0: first, 1: second, 3: plait.Schedule(third), 5: plait.Schedule(fourth)}.items():
+            for size in (40, 50, 60, 70):  # the later ones get a general kernel
+                assert {e.line.number for e in plait.simulate(run, np.ones(size)).events} == {start + below}
+
     def test_each_wait_that_was_written_is_an_event(self):
         def kernel(a, c):
             pl.async_commit(0)

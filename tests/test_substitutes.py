@@ -222,3 +222,51 @@ def test_refusals_name_what_the_user_wrote():
         strict(lambda x: x * weights)(X)
     with pytest.raises(plait.TraceError, match=r"`torch\.exp` takes tensors"):
         strict(lambda x: torch.exp(x))(weights)
+
+
+def test_functions_with_one_code_keep_their_own_names(traces):  # noqa: F811
+    def metric(name, k):
+        def scaled(x):
+            return x * k
+
+        scaled.__name__ = name
+        return scaled
+
+    named, unnamed = strict(lambda x, f: {f.__name__: f(x)}), strict(lambda x, f: f(x))
+    for name, k in (("a", 1.0), ("b", 2.0), ("c", 3.0), ("d", 3.0)):
+        assert_same(named(X, metric(name, k)), {name: X * k})
+    traces.clear()
+    for name in "abc":
+        assert_same(unnamed(X, metric(name, 2.0)), X * 2)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("label", ["__name__", "__qualname__", "__module__", "__doc__"])
+def test_the_labels_of_functions_and_classes_are_followed(label):
+    for thing in (lambda: None, type("Thing", (), {})):
+        function = eval(f"lambda x: x * len(thing.{label} or '')", {"thing": thing})
+        follows(function, lambda thing=thing: setattr(thing, label, "a" * 99))
+
+
+def test_annotations_and_new_defaults_are_followed():
+    def helper(x: "metres", *, y: "feet"):  # noqa: F821
+        pass
+
+    follows(lambda x: x * len(helper.__annotations__["x"]), lambda: helper.__annotations__.update(x="m"))
+    follows(lambda x: x * bool(helper.__defaults__), lambda: setattr(helper, "__defaults__", (1,)))
+    follows(
+        lambda x: x * bool(getattr(helper, "__kwdefaults__", None)),
+        lambda: setattr(helper, "__kwdefaults__", {"y": 1}),
+    )
+
+
+def test_renaming_a_function_is_a_store():
+    def helper():
+        pass
+
+    def rename(x):
+        helper.__name__ += "+"
+        return x
+
+    falls_back(rename, X, match="stores into the function")
+    assert helper.__name__ == "helper+++"

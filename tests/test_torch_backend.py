@@ -39,7 +39,7 @@ def test_new_lengths_compile_nothing_after_the_second():
     fast, cache, weight = compiled(step), torch.randn(2, 8), torch.randn(8)
     for length in range(2, 70):
         if length == 4:
-            regions = [report.regions.copy() for report in reports()]
+            regions = [report._regions.copy() for report in reports()]
         new = torch.randn(1, 8)
         with plait.profile(quiet=True) as profile:
             found = fast(cache, new, weight)
@@ -190,7 +190,7 @@ def test_lookups_and_joins_are_fused_with_their_neighbours(dynamic):
 
     check(lookups, torch.randn(11, 16), torch.tensor([3, 0, 10, 3, 7]), dynamic=dynamic, tolerances=EXACT)
     assert {"embedding", "gather", "index", "index_select", "cat"} <= fused()
-    assert len(reports()[0].regions) == 1
+    assert len(reports()[0]._regions) == 1
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], ids=["whole", "dissolved"])
@@ -236,7 +236,7 @@ def test_attention_that_is_written_out():
 
 
 def assert_no_scores_are_stored(count):
-    (region,) = reports()[0].regions
+    (region,) = reports()[0]._regions
     assert max(torch.Size(each.shape).numel() for each in region.plan.allocations) < count, region.explain()
 
 

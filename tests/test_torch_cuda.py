@@ -30,7 +30,7 @@ def block_inputs(length=20, dtype=torch.float32):
 
 def test_a_transformer_block_on_the_emulator():
     fast = check(block, *block_inputs(), target="cuda-emu", tolerances=CLOSE)
-    assert "__global__" in reports()[0].regions[0].source("cuda")
+    assert "__global__" in reports()[0]._regions[0].source("cuda")
     with pytest.raises(IndexError):
         fast(torch.full((20,), 9), *block_inputs()[1:])
 
@@ -44,7 +44,7 @@ def test_a_graph_of_cuda_tensors_compiles_without_a_gpu(target):
         shapes = (256, 128), (512, 128), (512,)
         graph = make_fx(layer)(*[torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes])
     compile_aten(graph, (), kind="inference", target=target, strict=True)
-    ptx = reports()[0].regions[0].source("ptx")
+    ptx = reports()[0]._regions[0].source("ptx")
     assert f".target sm_{target[-2:]}" in ptx and "mma.sync" in ptx
 
 

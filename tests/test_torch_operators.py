@@ -41,7 +41,7 @@ EXCUSES = (
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # a worker may come back to this module, and recording is slow
 def calls():
     return recorded(DTYPES) if DEPTH else recorded(DTYPES, most=5)
 

@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 from tracing import DTYPES, agree, assert_same, bfloat16, cases, compiled, evaluated, layouts, sample, trace
 
+import plait
 from plait.graph.ir import Map, Reduce
 
 NAMES = [
@@ -128,3 +131,44 @@ def test_a_result_may_be_a_constant():
         return x.sum(), np.full_like(x[0], 12345), x[:0].max(initial=-77), np.full_like(x, 3)
 
     assert agree(fn, whole(3, "f8"), how=compiled)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    cases(
+        """
+        np.add.reduce(x, 1, out=out[:, 0])
+        np.multiply.reduce(x, 1, out=out[:, 0])
+        np.maximum.reduce(x, 1, out=out[:, 0])
+        np.subtract.reduce(x, 1, out=out[:, 0])
+        np.fmin.reduce(x, 1, out=out[:, 0])
+        np.logical_or.reduce(x, 1, out=out[:, 0])
+        np.logical_xor.reduce(x, 1, out=out[:, 0])
+        np.sum(x, 1, out=out[:, 0])
+        np.add.accumulate(x, 1, out=out[:, 1:])
+        np.minimum.accumulate(x, 1, out=out[:, 1:])
+        np.logical_and.accumulate(x, 1, out=out[:, 1:])
+        np.cumulative_sum(x, axis=1, out=out, include_initial=True)
+        """,
+        "x, out",
+    ),
+)
+def test_elements_are_not_cast_to_an_output_before_they_are_reduced(fn):
+    values = np.array([[1.5, 2.75, 0.75], [100, -100, 100], [0, -3, 0], [120, 110, 0.5]])
+    for source, result in itertools.product(("f8", "f4", "i8", "i1", "?"), repeat=2):
+        try:
+            agree(lambda x, to=result: fn(x, np.zeros_like(x, to, shape=(4, 4))), values.astype(source))
+        except plait.TraceError as error:
+            assert "`out=` of dtype" in error.problem and np.dtype(result).kind != "f"
+
+
+def test_outputs_of_another_dtype_in_compiled_code():
+    def fn(x):
+        totals, running, parts = np.zeros(1, "f4"), np.zeros(3, "i8"), np.zeros(2, "i8")
+        np.add.reduce(x[:2, None], out=totals)
+        np.add.accumulate(x[2:], out=running)
+        np.add.reduceat(x[2:], [0, 2], out=parts)
+        return totals, running, parts
+
+    found = compiled(fn)(np.array([1e8 + 1, -1e8, 1.5, 2.75, 3.5]))
+    assert [each.tolist() for each in found] == [[1], [1, 4, 7], [4, 3]]

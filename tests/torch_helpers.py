@@ -27,7 +27,7 @@ def compiled(function, *, dynamic=None, **options):
 
 
 def launches(report):
-    return [step for region in report.regions for step in region.plan.launches]
+    return [step for region in report._regions for step in region.plan.launches]
 
 
 def left():

@@ -17,11 +17,12 @@ from plait import launched
 from plait.base import events
 from plait.base.errors import PlaitError, TraceError
 from plait.base.sizes import Symbol
-from plait.base.source import Line, user_line
+from plait.base.source import PLAIT_FOLDER, Line, user_line
 from plait.capture import classes, trust
 from plait.capture.arrays import run_plain
 from plait.capture.guards import MISSING, Guards
 from plait.capture.mirror import History, Mirror, line_outside_libraries
+from plait.capture.originals import original
 from plait.capture.results import Results
 from plait.compiler import Compiled, compile_graph
 from plait.runtime.launch import runner_on
@@ -39,7 +40,6 @@ from plait.trace.dispatch import MOST_OPERATIONS, OUTSIDE
 Miss = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Recover = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
 
-_HERE = os.path.dirname(__file__) + os.sep
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _LIBRARY_ERRORS = (ValueError, IndexError, ArithmeticError)
 _TOO_DEEP = "the function's calls, or what it reads or returns, nest too deeply to be traced"
@@ -87,7 +87,7 @@ class Failure:
         error = TraceError(
             f"the function needs real values: on traced ones it raised {raised}",
             line_outside_libraries(reversed(places)),
-            "Do that outside the fused function, and pass the result in.",
+            OUTSIDE,
         )
         error.__cause__ = self.error
         return error
@@ -196,6 +196,7 @@ def _trace(
     try:
         given, named = mirror.arguments(args, kwargs)
         mirror.tracer.namespace = mirror.fixed(np)
+        mirror.tracer.original = functools.partial(original, mirror)
         stand_in = mirror.fixed(function)
     except RecursionError:
         raise TraceError(_TOO_DEEP, user_line(), _FLATTEN) from None
@@ -212,7 +213,7 @@ def _trace(
 
 def _is_our_fault(error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_code.co_filename.startswith(_HERE) and not isinstance(error, _MISTAKES)
+    return frame.f_code.co_filename.startswith(PLAIT_FOLDER) and not isinstance(error, _MISTAKES)
 
 
 def _outside_the_mirror(error: Exception) -> Exception:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F32, FLOATS, HALVES
+from plait.base.dtypes import BOOL, FLOATS, wide
 from plait.base.errors import ShapeError
 from plait.base.source import user_line
 from plait.fuse import fuse
@@ -25,11 +25,13 @@ def attention(
     any other is added to the scores. With `causal` the queries are the last positions, and see no later key.
     `scale` is `1 / sqrt(features)` by default. A query that sees no key gives NaN.
     """
+    q, k, v, mask = (x if x is None or hasattr(x, "ndim") else np.asarray(x) for x in (q, k, v, mask))
     dtype = np.result_type(q, k, v)
     if dtype not in FLOATS or min(q.ndim, k.ndim, v.ndim) < 2:
-        found = ", ".join(f"{x.dtype}{list(x.shape)}" for x in (q, k, v))
-        raise ShapeError(f"attention takes floats with at least two axes, but got {found}", user_line())
-    q, k, v = (x.astype(F32 if dtype in HALVES else dtype, copy=False) for x in (q, k, v))
+        raise _misfit("floats with at least two axes", q, k, v)
+    if _differ(q.shape[-1], k.shape[-1]) or _differ(k.shape[-2], v.shape[-2]):
+        raise _misfit("q and k with as many features, and k and v with as many positions", q, k, v)
+    q, k, v = (x.astype(wide(dtype), copy=False) for x in (q, k, v))
     if min(q.ndim, k.ndim) > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
         k, v = _shared(k, q.shape[-3]), _shared(v, q.shape[-3])
     scores = q @ k.mT * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
@@ -40,6 +42,16 @@ def attention(
         scores = np.where(_causal(q.shape[-2], k.shape[-2]), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
     return (weights / weights.sum(-1, keepdims=True) @ v).astype(dtype, copy=False)
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Lengths that are known only at run time are checked by the products."""
+    return type(a) is int and type(b) is int and a != b
+
+
+def _misfit(wanted: str, *arrays: Any) -> ShapeError:
+    found = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+    return ShapeError(f"attention takes {wanted}, but got {found}", user_line())
 
 
 def _causal(queries: Any, keys: Any) -> Any:

@@ -18,7 +18,7 @@ from plait import launched
 from plait.base.errors import FallbackWarning, PlaitError, TraceError
 from plait.base.events import name_of
 from plait.base.portable import Portable
-from plait.base.source import Line, user_line
+from plait.base.source import PLAIT_FOLDER, Line, user_line
 from plait.capture import arrays
 from plait.capture.guards import MISSING
 from plait.capture.mirror import History, Inlined
@@ -116,12 +116,8 @@ class Fused(Inlined, Portable, Overloaded[P, R]):
         kind = type(self._inlined)
         if kind is classmethod:
             return Method(self, owner or type(instance))
-        binds = hasattr(kind, "__get__") and kind not in (
-            staticmethod,
-            types.MethodType,
-            functools.partial,
-            Method,
-        )
+        unbinding = staticmethod, types.MethodType, functools.partial, Method
+        binds = hasattr(kind, "__get__") and kind not in unbinding
         return Method(self, instance) if binds and instance is not None else self
 
     def __repr__(self) -> str:
@@ -323,6 +319,14 @@ class Method(functools.partial[Any], Inlined):  # a fused function that is bound
             return getattr(self.func, name)
         raise AttributeError(f"a fused method has no attribute {name!r}")
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Method:
+            return NotImplemented
+        return self.func is other.func and self.__self__ is other.__self__
+
+    def __hash__(self) -> int:
+        return hash((id(self.func), id(self.__self__)))
+
     def on(self, target: str) -> Method:
         return Method(self.func.on(target), self.__self__)
 
@@ -335,9 +339,9 @@ class Method(functools.partial[Any], Inlined):  # a fused function that is bound
 
 def _caller_level() -> int:
     """The `stacklevel` of the first frame outside Plait, for a warning from this function's caller."""
-    level, here = 1, os.path.dirname(__file__) + os.sep
+    level = 1
     frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(here):
+    while frame is not None and frame.f_code.co_filename.startswith(PLAIT_FOLDER):
         level, frame = level + 1, frame.f_back
     return level
 

@@ -36,6 +36,9 @@ def default_target() -> str:
     return checked_target(named, " (from PLAIT_TARGET)") if named else AUTOMATIC
 
 
+_ANOTHER_PROGRAM = "Compile another program for such arguments, or call the fused function itself."
+
+
 class Program(Inlined, ABC, Overloaded[..., R_co]):
     """What `compile` returns. Call it with arrays that fit what it was compiled for."""
 
@@ -101,11 +104,10 @@ def check_arrays(expected: dict[str, Spec], given: dict[str, Any]) -> None:
         spec, value = expected.get(name), given.get(name)
         found = "no array" if value is None else f"shape {tuple(value.shape)} and dtype {value.dtype}"
         if spec is None or value is None or not _fits(value, spec):
-            raise ShapeError(
-                f"the program was compiled for {spec or 'no array'} as `{name}`, but got {found}",
-                user_line(),
-                "Compile with None for the extents that vary.",
-            )
+            alike = spec is not None and value is not None and dtype_name(value) == spec.dtype.name
+            remedy = "Compile with None for the extents that vary." if alike else _ANOTHER_PROGRAM
+            problem = f"the program was compiled for {spec or 'no array'} as `{name}`, but got {found}"
+            raise ShapeError(problem, user_line(), remedy)
 
 
 def spec_of(array: Any) -> Spec:

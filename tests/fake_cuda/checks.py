@@ -256,19 +256,23 @@ def test_every_failure_of_the_driver_is_raised(driver):
 def test_launches_are_issued_before_earlier_ones_are_done(driver):
     with plait.Stream("cuda") as stream, plait.Stream("cuda") as other:
         x, z = stream.put(A), other.put(A)
-        (z + (x + x + x)).result()
+        kept = [twice := x + x, thrice := twice + x, z + thrice]  # freeing these would be counted below
+        kept[-1].result()
+        gc.collect()
         driver.running.clear()
         driver.calls.clear()
-        y = z + (x + x + x)
-        deadline = time.monotonic() + 20
-        while sum(call[0] == "cuLaunchKernel" for call in driver.calls) < 3:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        assert not y.done()
-        with pytest.raises(TimeoutError):
-            y.result(timeout=0.05)
-        assert not any(call[0] in ("cuMemFreeAsync", "cuMemcpyDtoDAsync") for call in driver.calls)
-        driver.running.set()
+        try:
+            y = z + (x + x + x)
+            deadline = time.monotonic() + 20
+            while sum(call[0] == "cuLaunchKernel" for call in driver.calls) < 3:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            assert not y.done()
+            with pytest.raises(TimeoutError):
+                y.result(timeout=0.05)
+            assert not any(call[0] in ("cuMemFreeAsync", "cuMemcpyDtoDAsync") for call in driver.calls)
+        finally:
+            driver.running.set()
         assert_array_equal(y.result().numpy(), A + (A + A + A))
 
 

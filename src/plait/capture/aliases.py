@@ -64,6 +64,8 @@ class Aliases:
         held = sorted(self._held, key=lambda each: turns.get(each.traced.memory, len(turns)))  # type: ignore[arg-type]
         if mirror.device not in (None, CPU) and any(type(h.array) is np.ndarray for h in held[: len(turns)]):
             raise mirror.refuse("a function on a GPU changes an array on the host", "Move it to the GPU.")
+        for count, others in mirror.tracer.read_aside:
+            self._require_apart(held[:count], others)
         if not turns or len(held) == 1:
             return
         pairs = overlaps(len(turns), *[np.empty(0) if each.array is None else each.array for each in held])
@@ -77,6 +79,19 @@ class Aliases:
                     "the function changes an array, and then uses another that shares its memory",
                     "Pass the whole array once, and take the views inside the function.",
                 )
+
+    def _require_apart(self, changed: list[_Held], others: list[Any]) -> None:
+        """A kernel takes the data of the arrays that it can reach as they were before the call."""
+        guards, places = self.mirror.guards, ", ".join(each.place.name for each in changed)
+        if not others:
+            return
+        meets = _any_shared(others, *[each.array for each in changed if each.array is not None])
+        guards.require(f"{guards.name(_any_shared)}({guards.name(others)}, {places}) is {meets}")
+        if meets:
+            raise self.mirror.refuse(
+                "the function changes an array, and then calls a kernel that captures it",
+                "Pass the array to the kernel as an argument.",
+            )
 
     def close(self) -> None:
         self._held.clear()
@@ -101,6 +116,10 @@ def overlaps(changed: int, *arrays: Any) -> list[tuple[int, int]]:
             while (place := place + 1) < len(spans) and spans[place][0] < end:
                 pairs.append((min(i, spans[place][2]), max(i, spans[place][2])))
     return sorted((i, j) for i, j in pairs if i < changed and _share(arrays[i], arrays[j]))
+
+
+def _any_shared(others: list[Any], *arrays: Any) -> bool:
+    return any(_share(a, b) for a in arrays for b in others)
 
 
 def _share(a: Any, b: Any) -> bool:

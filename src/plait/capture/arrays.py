@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from plait.base.dtypes import BF16, SHORT_NAMES, DType
+from plait.base.dtypes import BF16, SHORT_NAMES, SUPPORTED, DType
 from plait.driver.arrays import DeviceArray
 from plait.driver.libraries import is_cupy, library_of
 from plait.streams.detour import via_host
 from plait.streams.gpu import is_on_gpu
 from plait.streams.host import byte_strides, is_ready, leaves_of, made_ready, map_leaves
-from plait.streams.tensor import Tensor, tensor, wrapped
-from plait.streams.tensor import to_torch as to_tensor
+from plait.streams.tensor import Tensor, tensor, to_torch, wrapped
 
 __all__ = [
     "byte_strides",
@@ -27,7 +26,7 @@ __all__ = [
     "obstacle",
     "prepared",
     "run_plain",
-    "to_tensor",
+    "to_torch",
     "view_of",
 ]
 
@@ -114,8 +113,7 @@ def obstacle(array: Any) -> tuple[str, str] | None:
 
 def _dtype_obstacle(dtype: DType) -> tuple[str, str] | None:
     if (dtype if dtype.isnative else dtype.newbyteorder()) not in SHORT_NAMES:
-        remedy = "Fused code computes with bool, integers, float16, bfloat16, float32 and float64."
-        return f"an array of dtype {dtype}", remedy
+        return f"an array of dtype {dtype}", SUPPORTED
     return None
 
 
@@ -143,7 +141,7 @@ def run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
     views = {id(leaf): view_of(leaf) for leaf in theirs}
     args, kwargs = map_leaves(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
-    return map_leaves(to_tensor, function(*args, **kwargs))
+    return map_leaves(to_torch, function(*args, **kwargs))
 
 
 def _run_on_tensors(function: Callable[..., Any], leaves: list[Any], args: Any, kwargs: Any) -> Any:

@@ -164,7 +164,7 @@ def _twin_type(metaclass: type) -> Any:
 class Classes:
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
-        self._twins: dict[type, type] = {}
+        self.twins: dict[type, type] = {}
         self.read: dict[tuple[int, str], Any] = {}
 
     @staticmethod
@@ -180,7 +180,7 @@ class Classes:
 
     def twin(self, cls: type) -> type:
         """For a library's class, which needs no twin, this is a subclass for its captured instances."""
-        if cls not in self._twins:
+        if cls not in self.twins:
             namespace: dict[str, Any]
             if trust.is_pure_class(cls):
                 bases = [cls]
@@ -193,9 +193,9 @@ class Classes:
             twin = type.__new__(_twin_type(type(cls)), cls.__name__, (self._hooks(cls), *bases), namespace)
             if abstract := getattr(cls, "__abstractmethods__", None):
                 type.__setattr__(twin, "__abstractmethods__", abstract)
-            self._twins[cls] = twin
+            self.twins[cls] = twin
             self.mirror.remember(cls, self.mirror.guards.fixed(cls), twin, unique=False)
-        return self._twins[cls]
+        return self.twins[cls]
 
     def _members(self, cls: type) -> dict[str, Any]:
         guards, members = self.mirror.guards, dict(_own(cls))
@@ -313,6 +313,11 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 def _as_dict(value: Any) -> dict[Any, Any]:
     return dict(dict.items(value))
+
+
+def is_named_tuple(kind: type) -> bool:
+    """Whether its instances are only their items, which have names."""
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
 
 
 def is_library_descriptor(value: object) -> bool:

@@ -10,9 +10,11 @@ import builtins
 import dis
 import functools
 import io
+import itertools
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from plait.base.source import Line
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 
 # Attributes that lead past the stand-ins, from objects that the function makes itself.
 _WAYS_OUT = frozenset({"__getattribute__", "__subclasses__", "__globals__", "f_globals", "tofile", "ctypes"})
+# What a function says of itself. Guards would slow every call, so only those that code names get one.
+_LABELS = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
+_DESCRIBING = _LABELS | {"__annotations__", "__defaults__", "__kwdefaults__"}
 _SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _SET_BY_PYTHON = ("__builtins__", "__name__", "__warningregistry__")
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)  # since Python 3.15
@@ -72,7 +77,8 @@ class Functions:
         self._globals: dict[int, dict[str, Any]] = {}
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
         self._places: dict[int, Source] = {}  # where each of those was first found
-        self._codes: list[types.CodeType] = []
+        self._copies: list[types.FunctionType] = []
+        self._named: set[str] = set()  # of `_DESCRIBING`, by any code so far
 
     def copy(self, function: types.FunctionType, source: Source) -> Any:
         mirror, guards, code = self.mirror, self.mirror.guards, function.__code__
@@ -93,7 +99,6 @@ class Functions:
         ):
             problem = f"{function.__qualname__} uses `{ways[0]}`, whose effects cannot be followed"
             return mirror.opaque(function, source, problem, "Do that outside the fused function.")
-        self._codes.append(code)
 
         reals = function.__closure__ or ()
         places = [
@@ -126,9 +131,37 @@ class Functions:
             vars(copy).update(mirror.entries(vars(function), guards.step(source, "{}.__dict__")))
         else:
             guards.require(f"not {source.name}.__dict__")
-        parts = unchanged(lambda: (copy.__code__, copy.__defaults__, *vars(copy), *vars(copy).values()))
+        held = operator.attrgetter("__code__", "__defaults__", *_LABELS)
+        parts = unchanged(lambda: (*held(copy), *vars(copy), *vars(copy).values()))
         mirror.watch(parts, f"the function {function.__qualname__}")
+        self._add(copy)
         return copy
+
+    def _add(self, copy: types.FunctionType) -> None:
+        """Its code may ask any function about itself, and the code before it may ask this one."""
+        names = {name for part in nested_code(copy.__code__) for name in (*part.co_names, *_strings(part))}
+        self._describe(copy, self._named)
+        self._copies.append(copy)
+        if new := (names & _DESCRIBING) - self._named:
+            self._named |= new
+            for each in tuple(self._copies):
+                self._describe(each, new)
+
+    def _describe(self, copy: types.FunctionType, names: set[str]) -> None:
+        guards, origin = self.mirror.guards, self.mirror.origin(copy)
+        assert origin is not None
+        for name in sorted(names):
+            value, place = getattr(origin[0], name), guards.step(origin[1], "{}." + name)
+            if name == "__annotations__":
+                copy.__annotations__ = self.mirror.of(value, place)
+            elif name in _LABELS or not value:  # the defaults that it has are guarded in any case
+                guards.require_value(place, value)
+
+    def require_labels(self, classes: Iterable[type]) -> None:
+        guards = self.mirror.guards
+        for cls, name in itertools.product(classes, sorted(self._named & _LABELS)):
+            if type(value := getattr(cls, name)) is str or value is None:
+                guards.require_value(guards.step(guards.fixed(cls), "{}." + name), value)
 
     def _require_alike(self, function: types.FunctionType, source: Source) -> Source:
         """Guards that another copy of the function passes too. Gives the source of its globals."""
@@ -170,7 +203,7 @@ class Functions:
 
     def _line_that_stores(self, name: str) -> Line | None:
         """Only for the message: the store itself is found by what it left in the mirror."""
-        for code in (part for whole in self._codes for part in nested_code(whole)):
+        for code in (part for copy in self._copies for part in nested_code(copy.__code__)):
             for step in dis.get_instructions(code):
                 stores = step.opname == "STORE_GLOBAL" or (
                     step.opname == "STORE_DEREF" and name in code.co_freevars
@@ -191,6 +224,9 @@ class Functions:
     def flush(self) -> None:
         for text, file in self._printed:
             print(text, end="", file=file)
+
+    def close(self) -> None:
+        self._copies.clear()
 
     def cached(self, function: Any, source: Source) -> Callable[..., Any]:
         """A function with a cache of functools'. The guards call it too, since its cache is what it reads."""
@@ -238,6 +274,10 @@ def cell_contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return MISSING
+
+
+def _strings(code: types.CodeType) -> list[str]:
+    return [constant for constant in code.co_consts if type(constant) is str]
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -9,7 +9,6 @@ import builtins
 import collections
 import enum
 import functools
-import os
 import sys
 import traceback
 import types
@@ -21,7 +20,7 @@ import numpy as np
 from plait.base.dtypes import SHORT_NAMES
 from plait.base.errors import LaunchError, TraceError
 from plait.base.sizes import Symbol
-from plait.base.source import Line, user_line
+from plait.base.source import NUMPY_FOLDER, Line, user_line
 from plait.capture import arrays, classes, trust
 from plait.capture.aliases import Aliases
 from plait.capture.copies import likeness
@@ -49,7 +48,6 @@ T = TypeVar("T")
 
 _MANY = 64  # a longer run of constants gets one guard, and none of its floats becomes an input
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
-_NUMPY = os.path.dirname(np.__file__) + os.sep
 _CONVERT = "Convert it outside the fused function, as with np.asarray."
 _BY_PIECES = {
     "dask": "Apply the fused function to its chunks, with map_blocks or map_overlap.",
@@ -129,7 +127,7 @@ class Mirror:
         """What makes a result the same kind of array as the arguments. Failing those, as the Tensors read."""
         if self.device not in (None, CPU):
             return Exporter(self.device, PLAIT if self.gives_tensors else self._library)
-        return wrapped if self.gives_tensors else arrays.to_tensor if "torch" in self._deciding else None
+        return wrapped if self.gives_tensors else arrays.to_torch if "torch" in self._deciding else None
 
     @property
     def gives_tensors(self) -> bool:
@@ -278,10 +276,9 @@ class Mirror:
         if obstacle := arrays.obstacle(value):
             guards.require(f"{guards.name(arrays.obstacle)}({source.name})")
             return self.opaque(value, source, f"{obstacle[0]} cannot be fused", obstacle[1])
+        # A captured array, a single number and one that a launch copies go to any device.
         if source.direct and (kind == "plait" or (array.shape and not self.launching)):
-            self.settle(
-                CPU
-            )  # a captured array, a single number and one that a launch copies go to any device
+            self.settle(CPU)
         if kind == "plait":
             array, place = value._array, guards.step(source, "{}._array")
         elif not arrays.is_ready(value):
@@ -426,6 +423,7 @@ class Mirror:
         """Raise if the function did anything that a trace cannot repeat."""
         for sources in self._distinct.values():  # `a is b` was false
             self.guards.require_distinct(sources)
+        self.functions.require_labels(self.classes.twins)
         if self.tracer.refusal is not None:
             raise self.tracer.refusal
         self.functions.check_globals()
@@ -439,6 +437,7 @@ class Mirror:
         for table in (self._stand_ins, self._origins, self._alive, self._watched, self.classes.read):
             table.clear()
         self.aliases.close()
+        self.functions.close()
 
     def refuse(self, problem: str, remedy: str, line: Line | None = None) -> TraceError:
         """The error to raise. It is remembered, because the function may catch it and carry on."""
@@ -485,7 +484,7 @@ def line_outside_libraries(places: Iterable[tuple[types.FrameType, int]]) -> Lin
         if not (
             trust.is_pure(frame.f_globals.get("__name__"))
             or trust.is_standard(file)
-            or file.startswith(_NUMPY)
+            or file.startswith(NUMPY_FOLDER)
         ):
             return Line(file, number)
     return None

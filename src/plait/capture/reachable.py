@@ -75,8 +75,12 @@ def _description(array: Any) -> tuple[object, ...]:
     return tuple(array.shape), str(array.dtype)
 
 
+def _viewed(array: Any) -> Any:
+    return array if isinstance(array, np.ndarray) else arrays.view_of(array)
+
+
 def _contents(array: Any) -> tuple[object, ...]:
-    view = array if isinstance(array, np.ndarray) else arrays.view_of(array)
+    view = _viewed(array)
     return view.shape, view.dtype, view.tobytes()
 
 
@@ -91,6 +95,7 @@ class Reach:
     """What is in reach of `roots` at this moment. Of installed packages, only the first root's counts."""
 
     def __init__(self, *roots: object) -> None:
+        self.arrays: list[Any] = []  # those whose data count
         self._guards = Guards()
         self._facts: dict[str, None] = {}
         self._package = str(getattr(roots[0], "__module__", "")).partition(".")[0]
@@ -154,6 +159,7 @@ class Reach:
             return
         if issubclass(kind, np.ndarray) or (arrays.is_array(value) and not arrays.obstacle(value)):
             self._note("{}({})", _contents(value), _contents, value)
+            self.arrays.append(_viewed(value))
         elif kind is types.FunctionType:
             yield from self._function(value)
         elif issubclass(kind, types.ModuleType):

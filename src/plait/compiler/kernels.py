@@ -35,6 +35,7 @@ T = TypeVar("T")
 SPECIALISED = 2
 """How many sets of sizes of one structure may each get a kernel of their own."""
 _REMEMBERED = 32
+_MOST_ENTRIES = 1024
 
 counts: Counter[str] = Counter()
 
@@ -42,8 +43,7 @@ counts: Counter[str] = Counter()
 class _Recent(Generic[T]):
     """A mapping that forgets what was used longest ago."""
 
-    def __init__(self, limit: int = 1024) -> None:
-        self.limit = limit
+    def __init__(self) -> None:
         self.entries: OrderedDict[Hashable, T] = OrderedDict()
 
     def get(self, key: Hashable) -> T | None:
@@ -53,7 +53,7 @@ class _Recent(Generic[T]):
 
     def put(self, key: Hashable, value: T) -> T:
         self.entries[key] = value
-        if len(self.entries) > self.limit:
+        if len(self.entries) > _MOST_ENTRIES:
             self.entries.popitem(last=False)
         return value
 
@@ -110,7 +110,7 @@ def clear_memory() -> None:
 
 def code_for(fusion: Graph, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     """A kernel that computes `fusion`, and the values of its size parameters."""
-    text = graph_key(fusion)
+    text = graph_key(fusion) + _lines(fusion, target)
     with _lock:
         key = text, target
         return history.answers.get(key) or history.answers.put(key, _choose(fusion, text, target, history))
@@ -119,12 +119,23 @@ def code_for(fusion: Graph, target: Machine, history: History) -> tuple[Code, tu
 def foresee(fusions: Iterable[Graph], target: Machine, history: History) -> None:
     """Of the fusions of one plan, those that differ only in their numbers get a general kernel at once."""
     found: dict[str, dict[Numbers, None]] = defaultdict(dict)
-    for structure, numbers in (abstract(fusion) for fusion in fusions if not free_symbols(fusion)):
+    for structure, numbers in (_abstract(fusion, target) for fusion in fusions if not free_symbols(fusion)):
         found[structure][numbers] = None
     with _lock:
         for structure, sets in found.items():
             if len(sets) > SPECIALISED:
                 _family(structure, target, history).foreseen = [*sets][-_REMEMBERED:]
+
+
+def _lines(fusion: Graph, target: Machine) -> str:
+    """For keys. A timeline names the user's lines, so on "sim" only fusions of the same lines share code."""
+    simulated = not isinstance(target, Gpu) and target.simulated
+    return repr([node.line for node in fusion.nodes]) if simulated else ""
+
+
+def _abstract(fusion: Graph, target: Machine) -> tuple[str, Numbers]:
+    structure, numbers = abstract(fusion)
+    return structure + _lines(fusion, target), numbers
 
 
 def _family(structure: str, target: Machine, history: History) -> _Family:
@@ -134,7 +145,7 @@ def _family(structure: str, target: Machine, history: History) -> _Family:
 def _choose(fusion: Graph, text: str, target: Machine, history: History) -> tuple[Code, tuple[Size, ...]]:
     if symbols := free_symbols(fusion):
         return _specialised(fusion, text, target)[0], tuple(symbol.size for symbol in symbols)
-    structure, numbers = abstract(fusion)
+    structure, numbers = _abstract(fusion, target)
     family = _family(structure, target, history)
     if len(family.examples) < SPECIALISED and not family.foreseen:
         code, calls = _specialised(fusion, text, target)
@@ -208,7 +219,7 @@ def scheduled_code(
         return fusion_loops(schedule, target, strides)
 
     layouts = [strides.get(node) for node in fusion.inputs]
-    key = disk.key(graph_key(fusion), repr(target), repr(steps), repr(layouts))
+    key = disk.key(graph_key(fusion) + _lines(fusion, target), repr(target), repr(steps), repr(layouts))
     return Code(fusion, target, load(key, lowered, target), lowered)
 
 

@@ -40,6 +40,7 @@ class Definition:
 class _Recorder(Tracer):
     whole_graph = False  # so a product is a stage like any other sum
     most_operations = MOST_OPERATIONS
+    outside = "Do that outside the Fusion, and make the result an input."
 
     def __init__(self) -> None:
         super().__init__()

@@ -71,7 +71,8 @@ class ScheduledProgram(Program[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         specs = self._definition.specs
         if kwargs or len(args) != len(specs):
-            raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {len(args)}")
+            got = f"the keyword `{next(iter(kwargs))}`" if kwargs else len(args)
+            raise TypeError(f"the program takes its {len(specs)} inputs by position, but got {got}")
         if not (is_plain := _PLAIN.issuperset(map(type, args))):
             if has_tensors(args) and (first := first_promise(args)) is not None:
                 return self._launch(first, args)
@@ -84,7 +85,7 @@ class ScheduledProgram(Program[Any]):
         key = [(a.dtype, a.shape, None if a.flags.c_contiguous else a.strides) for a in given]
         results = self._runner(CPU, *key)(*given)
         if not is_plain and any(map(arrays.is_tensor, args)):
-            results = [arrays.to_tensor(result) for result in results]
+            results = [arrays.to_torch(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _on_gpu(self, *given: Any) -> Any:

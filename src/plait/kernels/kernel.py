@@ -16,12 +16,13 @@ from plait.base.source import user_line
 from plait.capture import arrays, trust
 from plait.capture.spec import Spec
 from plait.kernels import launches, operands, tuning
+from plait.kernels.constants import frozen, while_unchanged
 from plait.kernels.fused import TracedCall
 from plait.kernels.launches import kind_of
 from plait.kernels.program import KernelProgram, examples
 from plait.kernels.runners import compiled_runner, eager_runner, rehearse
 from plait.kernels.signature import Binding, Definition
-from plait.kernels.variants import Variants, frozen
+from plait.kernels.variants import Variants
 from plait.lang.memory import NO_STORE_TO_INPUT
 from plait.lang.tracer import KindError
 from plait.program import Program, checked_target, default_target
@@ -32,7 +33,6 @@ from plait.streams.dispatch import first_promise, has_tensors, on_tensors
 from plait.streams.overloaded import Overloaded
 from plait.trace import Tracer
 from plait.trace.dispatch import record, thread
-from plait.trace.number import pinned
 
 _Entry: TypeAlias = tuple[Callable[[], bool], Callable[..., Any]]
 """A test of whether a function is still right for its calls, and the function."""
@@ -129,7 +129,9 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
             if (first := first_promise(given)) is None:
                 adapt = self._on_gpu if is_on_gpu else on_tensors
                 run = functools.partial(adapt, functools.partial(self._call, **constants))
-                return _keep(self._calls, key, (_always, run))[1](*args) if by_position else run(*given)
+                if not by_position:
+                    return run(*given)
+                return _keep(self._calls, key, (while_unchanged(constants, _always), run))[1](*args)
             inputs = launches.inputs_of(definition, given, first.device)
             if by_position and len(args) == count and all(map(operator.is_, args, inputs)):
                 return self._remember_launch(inputs, constants, key)(*args)
@@ -140,7 +142,7 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
             return self._remember(args, ready, constants, key)(*args)
         operands.check_apart(definition, views[count:])
         found = self._call(*ready, **constants)
-        results, export = [], arrays.to_tensor if any(map(arrays.is_tensor, given)) else lambda x: x
+        results, export = [], arrays.to_torch if any(map(arrays.is_tensor, given)) else lambda x: x
         for k, result in enumerate(found if isinstance(found, tuple) else (found,), count):
             if ready[k] is not views[k]:
                 operands.write_back(views[k], result)
@@ -176,8 +178,8 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
 
         length = len(args)
         asks = callable(definition.out) and any(value is None for value in values)
-        entry = (_always, by_out) if asks else prepare(values, self._planned(values, constants))
-        return _keep(self._calls, key, entry)[1]
+        is_right, run = (_always, by_out) if asks else prepare(values, self._planned(values, constants))
+        return _keep(self._calls, key, (while_unchanged(constants, is_right), run))[1]
 
     def _planned(self, values: Sequence[Any], constants: Mapping[str, Any]) -> tuple[Spec, ...] | None:
         if all(value is not None for value in values):
@@ -271,7 +273,11 @@ class Kernel(Portable, Overloaded[..., Any], trust.SelfGuarding):
 
     def _traced(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, constants = self._definition.arrange(args, kwargs)
-        constants = pinned(constants)
+        constants = tracer.original(dict(constants))
+        if tracer.changed:
+            tuned = self._tuner.configurations if self._tuner else ()
+            reach = self._definition.reach(constants, *tuned)
+            tracer.read_aside.append((len(tracer.changed), reach.arrays))
         if self._tuner is None:
             results = TracedCall(tracer, self._definition, given, constants).compiled(self._variants)
         else:
@@ -339,6 +345,6 @@ def autotune(configurations: Iterable[Mapping[str, Any]]) -> Callable[[Kernel], 
             raise KindError(problem, user_line(), "Put @plait.autotune above @plait.kernel.")
         own = untuned._definition
         tuner = tuning.Tuner(own, tuning.checked_configurations(own, configurations))
-        return Kernel(own, untuned._variants, tuner, untuned._target)
+        return Kernel(own, untuned._variants, tuner, untuned._named_target)
 
     return decorate

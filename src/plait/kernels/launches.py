@@ -39,9 +39,7 @@ def inputs_of(definition: Definition, given: Sequence[Any], device: str) -> list
     require_ours_on(device, inputs)
     for k, value in enumerate(inputs):
         if type(value) in (Tensor, TensorAsync):
-            operands.viewed(
-                definition, k, np.empty(0, value.dtype)
-            )  # it raises for a dtype that is not fused
+            operands.viewed(definition, k, np.empty(0, value.dtype))  # raises for a dtype that is not fused
         else:
             foreign = hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
             view = operands.viewed(definition, k, array_for(value, device) if foreign else value)
@@ -65,9 +63,8 @@ def by_strides(prepare: Callable[[Sequence[Any]], Callable[..., Any]]) -> Callab
     known: dict[Hashable, Callable[..., Any]] = {}
 
     def call(*values: Any) -> Any:
-        if (
-            key := tuple([(getattr(x, "strides", None), getattr(x, "device", None)) for x in values])
-        ) not in known:
+        key = tuple([(getattr(x, "strides", None), getattr(x, "device", None)) for x in values])
+        if key not in known:
             known[key] = prepare(values)
         return known[key](*values)
 

@@ -15,10 +15,11 @@ from plait.compiler import Kernel
 from plait.compiler.tiles import TileCode
 from plait.graph.ir import Graph
 from plait.kernels import operands
+from plait.kernels.constants import frozen
 from plait.kernels.signature import Binding, Definition
-from plait.kernels.variants import frozen
 from plait.program import Program, dtype_name, spec_of
 from plait.streams.promise import TensorAsync
+from plait.tiles.printer import format_tiles
 
 _ANY_SIZE = 64
 
@@ -60,7 +61,9 @@ class _Generated(Kernel):
         self._tiles: TileCode = code
 
     def source(self, stage: str) -> str:
-        return f"# {self.name}\n{self._tiles.text}" if stage == "graph" else super().source(stage)
+        if stage == "graph":
+            return f"# {self.name}\n{format_tiles(self._tiles.kernel)}"
+        return super().source(stage)
 
 
 class KernelProgram(Program[Any], trust.SelfGuarding):

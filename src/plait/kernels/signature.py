@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -16,7 +16,9 @@ from plait.base.errors import ShapeError, TraceError
 from plait.base.events import name_of
 from plait.base.sizes import MOST_AXES, Shape, Size
 from plait.base.source import user_line
+from plait.capture.reachable import Reach
 from plait.capture.spec import Spec
+from plait.kernels.constants import key_of
 from plait.lang.tracer import SIZE_LIMIT, KindError
 from plait.trace import current
 from plait.trace.number import Number, as_size
@@ -48,6 +50,7 @@ class Binding:
     sizes: Mapping[str, Size]
     constants: Mapping[str, Any]
     grid: Shape
+    key: Hashable  # of the constants as they were at the call: a launch looks its trace up later
 
     @property
     def is_concrete(self) -> bool:
@@ -103,6 +106,11 @@ class Definition:
         self.names = tuple(names)
         self._out_takes = _by_name(out, self.inputs) if callable(out) else ([], False)
         self._grid_takes = _by_name(grid) if callable(grid) else ([], False)
+
+    def reach(self, *constants: Mapping[str, Any]) -> Reach:
+        """All that it could read besides its arguments, with any of these sets of constants."""
+        values = [value for each in constants for value in each.values()]
+        return Reach(self.function, self.grid, self.out, *values)
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Every array in its place, with None for an output that is left out, and the given constants."""
@@ -168,7 +176,8 @@ class Definition:
         if missing := [name for name in self.constants if name not in constants]:
             problem = f"`{self.name}` needs the constant `{missing[0]}`"
             raise KindError(problem, user_line(), f"Pass {missing[0]}=..., or give it a default.")
-        return Binding(layouts, sizes.values, constants, self.grid_for(sizes.values, constants))
+        grid = self.grid_for(sizes.values, constants)
+        return Binding(layouts, sizes.values, constants, grid, key_of(constants))
 
     def _picked(
         self, takes: tuple[list[inspect.Parameter], bool], known: dict[str, Any], what: str

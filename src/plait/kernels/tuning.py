@@ -21,9 +21,10 @@ from plait.driver import device as devices
 from plait.driver import timing
 from plait.driver.arrays import DeviceArray, empty, upload
 from plait.driver.queues import Queue, current_queue
+from plait.kernels.constants import key_of
 from plait.kernels.fused import spelled
 from plait.kernels.signature import Binding, Definition
-from plait.kernels.variants import Variants, frozen
+from plait.kernels.variants import Variants
 from plait.lang.tracer import KindError
 from plait.runtime import threads
 from plait.runtime.targets import Machine, is_real_gpu
@@ -54,7 +55,7 @@ class Tuner:
         """
         merged = [{**each, **given} for each in self.configurations]
         found, errors = [], []
-        for constants in {frozen(dict(sorted(each.items()))): each for each in merged}.values():
+        for constants in {key_of(each): each for each in merged}.values():
             try:
                 binding = bind(constants)
                 if variants is not None:

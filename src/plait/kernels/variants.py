@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from plait.base import events
 from plait.base.errors import ShapeError
 from plait.base.sizes import Size, Symbol, dense_strides, evaluate, symbols
@@ -23,37 +21,6 @@ from plait.lang.tracer import SIZE_LIMIT
 from plait.runtime.targets import Machine
 
 _MOST_VARIANTS = 256
-
-
-class _Identity:
-    """A key for an object that may have no hash. It keeps the object alive, and so its id its own."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Identity and other.value is self.value
-
-
-def frozen(value: Any) -> Any:
-    """A key for a constant, by which 1, 1.0 and True differ. A trace's guards look inside other objects."""
-    kind = type(value)
-    if kind is int or kind is str or value is None:
-        return value
-    if kind is float or kind is bool or kind is complex:
-        return kind, repr(value)
-    if kind is tuple or kind is list:
-        return kind, *map(frozen, value)
-    if kind is dict:
-        return kind, *value, *map(frozen, value.values())
-    if isinstance(value, np.generic):
-        return kind, value.tobytes()
-    return (kind, value) if isinstance(value, np.dtype) else _Identity(value)
 
 
 def generalised(
@@ -127,10 +94,6 @@ class Variant:
         return self._codes[target]
 
 
-def _key(arguments: tuple[Argument, ...], grid: tuple[Size, ...], constants: Mapping[str, Any]) -> Hashable:
-    return arguments, grid, frozen(dict(sorted(constants.items())))
-
-
 def _unplaced(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
     return tuple(replace(argument, strides=None) for argument in arguments)
 
@@ -148,11 +111,11 @@ class Variants:
     def find(self, binding: Binding) -> tuple[Variant, tuple[Size, ...]]:
         """The trace for a call, and the values of its sizes."""
         arguments, grid, values = generalised(self._definition, binding)
-        key = _key(arguments, grid, binding.constants)
+        key = arguments, grid, binding.key
         if (variant := self._known.get(key)) is None or not variant.is_fresh():
             if len(self._known) >= _MOST_VARIANTS:
                 self._known.clear()
-            variant = self._known[key] = self._trace(arguments, grid, binding.constants)
+            variant = self._known[key] = self._trace(arguments, grid, binding)
         return variant, tuple(values[symbol] for symbol in variant.recording.kernel.sizes)
 
     def pinned(self, bindings: Sequence[Binding]) -> tuple[Variants, Callable[[], bool]]:
@@ -163,15 +126,15 @@ class Variants:
         kept = Variants(self._definition)
         for binding in bindings:
             arguments, grid, _ = generalised(self._definition, binding)
-            kept._pinned[_key(_unplaced(arguments), grid, binding.constants)] = self.find(binding)[0]
+            kept._pinned[_unplaced(arguments), grid, binding.key] = self.find(binding)[0]
         tests = [variant.is_fresh for variant in kept._pinned.values()]
         return kept, tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
 
-    def _trace(self, arguments: Any, grid: Any, constants: Mapping[str, Any]) -> Variant:
-        definition = self._definition
-        if pinned := self._pinned.get(_key(_unplaced(arguments), grid, constants)):
+    def _trace(self, arguments: Any, grid: Any, binding: Binding) -> Variant:
+        definition, constants = self._definition, binding.constants
+        if pinned := self._pinned.get((_unplaced(arguments), grid, binding.key)):
             return Variant(definition.name, with_strides(pinned.recording, arguments), lambda: True, {})
-        reach = Reach(definition.function, definition.grid, definition.out, *constants.values())
+        reach = definition.reach(constants)
         if not self.is_copy:
             return self._record(arguments, grid, constants, reach)
         own = definition.function, definition.signature, definition.grid, definition.out

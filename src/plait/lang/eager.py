@@ -59,16 +59,18 @@ class Memory:
 
     def read(self, buffer: Buffer, at: Any, line: Line | None) -> Any:
         if buffer in self._tracked:
-            self.tracker.read(self._tracked[buffer], at, line)
+            self.tracker.touch(self._tracked[buffer], "read", at, line)
         return self.arrays[buffer].flat[at]
 
     def read_later(self, buffer: Buffer, at: Any, line: Line | None) -> tuple[Any, Callable[[], None] | None]:
         """The elements, and what tells the tracker that an operation reads them."""
         tracked = self._tracked.get(buffer)
-        return self.arrays[buffer].flat[at], tracked and partial(self.tracker.read, tracked, at, line)
+        return self.arrays[buffer].flat[at], tracked and partial(
+            self.tracker.touch, tracked, "read", at, line
+        )
 
     def write(self, buffer: Buffer, at: Any, values: Any, add: bool, line: Line | None) -> None:
-        (self.tracker.add if add else self.tracker.write)(self._tracked[buffer], at, line)
+        self.tracker.touch(self._tracked[buffer], "added to" if add else "written", at, line)
         array = np.atleast_1d(self.arrays[buffer])
         if not add:
             array.flat[at] = values

@@ -58,6 +58,8 @@ class Buffer:
         return product(self._shape)
 
     def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("len() of a buffer without axes")
         return operator.index(self._shape[0])
 
     def __bool__(self) -> bool:
@@ -81,8 +83,18 @@ class Buffer:
             "Read a tile with pl.load(buffer, index, shape), and write one with pl.store.",
         )
 
-    __getitem__ = __setitem__ = __array_ufunc__ = __neg__ = __matmul__ = __pow__ = _refuse
+    def __eq__(self, other: object) -> bool:
+        """Python would say False, which a kernel could take for a mask. Among buffers it is identity."""
+        if isinstance(other, Vector | int | float | np.generic | np.ndarray):
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+    __getitem__ = __setitem__ = __array_ufunc__ = __neg__ = __pos__ = __abs__ = __invert__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _refuse
+    __matmul__ = __rmatmul__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 def new_array(

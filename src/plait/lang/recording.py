@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import MappingProxyType
 from typing import Any
 
 from plait.base.dtypes import I64, DType
@@ -147,7 +146,6 @@ def trace_kernel(
     function: Callable[..., object],
     arguments: Sequence[Argument],
     grid: Shape,
-    constants: Mapping[str, object] = MappingProxyType({}),
     sizes: Sequence[Symbol] | None = None,
 ) -> ir.TileKernel:
     """A kernel of Plait's own. It uses no real array, and has no step whose sign is unknown.
@@ -155,7 +153,7 @@ def trace_kernel(
     Its `sizes` are by default the symbols of the arguments and the grid, ordered by name.
     """
     with (tracer := Recorder(grid)):
-        recording = record_kernel(tracer, function, arguments, constants)
+        recording = record_kernel(tracer, function, arguments, {})
     assert not recording.tables and not recording.failures
     return recording.kernel if sizes is None else replace(recording.kernel, sizes=tuple(sizes))
 

@@ -30,6 +30,8 @@ SIZE_LIMIT = 1 << 40  # of extents and strides, so that arithmetic on them prova
 TRIP_LIMIT = 1 << 50
 MOST_LEVELS = 64  # of loops and branches: every pass recurses into them
 CAST = "Use .astype(dtype) for a cast."
+CONSTANT = "Make it a keyword-only parameter of the kernel. A size of that name is then bound to it."
+OPERATIONS = "Tiles have elementwise operations, reductions, reshapes, slices and pl.dot."
 
 _PURE = (
     *(graph.Constant, graph.SizeValue, graph.Map, graph.Cast, graph.Reduce, graph.Concat),
@@ -158,11 +160,7 @@ class KernelTracer(Tracer, ABC):
 
     def emit(self, op: graph.Operation, args: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
         if not isinstance(op, _PURE):
-            raise TraceError(
-                "this operation has no form for tiles",
-                self.line,
-                "Tiles have elementwise operations, reductions, reshapes, slices and pl.dot.",
-            )
+            raise TraceError("this operation has no form for tiles", self.line, OPERATIONS)
         self.check_size(shape, dtype)
         return self.pure(Node(op, args, shape, dtype, self.line))
 

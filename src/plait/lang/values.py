@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from plait.base import sizes
-from plait.base.dtypes import BOOL, F32, HALVES, I64, DType
+from plait.base.dtypes import BOOL, F32, HALVES, I64, DType, wide
 from plait.base.errors import ShapeError, TraceError
 from plait.base.sizes import Poly, at_most
 from plait.graph.ir import Node
 from plait.lang import promotion
-from plait.lang.tracer import KernelTracer, KindError, active
+from plait.lang.tracer import CONSTANT, KernelTracer, KindError, active
 from plait.lang.vector import FUNCTIONS, Vector, as_vector, is_weak, node_of, size_of, type_name, wrap
 from plait.tiles import ir
 from plait.trace.dispatch import record
@@ -24,11 +24,7 @@ from plait.trace.number import Number, as_size
 
 def constant_int(tracer: KernelTracer, value: Any, what: str) -> int:
     if isinstance(value, Vector):
-        raise TraceError(
-            f"{what} must be constant, but is known only at run time",
-            tracer.line,
-            "Make it a keyword-only parameter of the kernel. A size of that name is then bound to it.",
-        )
+        raise TraceError(f"{what} must be constant, but is known only at run time", tracer.line, CONSTANT)
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise KindError(f"{what} must be an int, but is {value!r}", tracer.line, "Divide with //, not /.")
     return operator.index(value)
@@ -135,11 +131,11 @@ def dot(a: Vector, b: Vector, acc: Vector | None = None) -> Vector:
             tracer.line,
             "Transpose one with .T, or make a vector 2-D with x[:, None].",
         )
-    dtype, shape = np.result_type(_wide(a.dtype), _wide(b.dtype)), (a.shape[0], b.shape[1])
+    dtype, shape = np.result_type(wide(a.dtype), wide(b.dtype)), (a.shape[0], b.shape[1])
     start = None
     if acc is not None:
         acc = as_vector(tracer, acc, "`acc`")
-        dtype = np.result_type(dtype, np.ones((), acc.dtype).item() if is_weak(acc) else _wide(acc.dtype))
+        dtype = np.result_type(dtype, np.ones((), acc.dtype).item() if is_weak(acc) else wide(acc.dtype))
         start = stretched(tracer, tracer.cast(node_of(acc), dtype), shape, "`acc`")
     if dtype == BOOL:
         raise KindError("pl.dot does not multiply bools", tracer.line, 'Cast them, as with .astype("int32").')
@@ -150,10 +146,6 @@ def dot(a: Vector, b: Vector, acc: Vector | None = None) -> Vector:
     x, y = (node_of(factor) if narrow else tracer.cast(node_of(factor), dtype) for factor in (a, b))
     tracer.add(ir.Dot(result := tracer.leaf(shape, dtype), x, y, start, tracer.line))
     return wrap(tracer, result)
-
-
-def _wide(dtype: DType) -> DType:
-    return F32 if dtype in HALVES else dtype
 
 
 def _matmul(a: Any, b: Any, *rest: Any, **options: Any) -> Any:

@@ -16,7 +16,17 @@ from plait.base.sizes import Size, dense_strides
 from plait.base.source import user_line
 from plait.graph.ir import Node
 from plait.lang import promotion
-from plait.lang.tracer import CAST, InspectionError, KernelTracer, KindError, Scope, active, check_scope
+from plait.lang.tracer import (
+    CAST,
+    CONSTANT,
+    OPERATIONS,
+    InspectionError,
+    KernelTracer,
+    KindError,
+    Scope,
+    active,
+    check_scope,
+)
 from plait.trace import Traced, current
 from plait.trace.dispatch import RULES, record
 
@@ -24,7 +34,6 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {}
 """NumPy functions and ufuncs that tiles have a form of their own for, unless it gives NotImplemented."""
 
 _SHOWN = frozenset({"item", "tolist", "tobytes"})
-_CONSTANT = "Make it a keyword-only parameter of the kernel. A size of that name is then bound to it."
 _REMEDIES = {
     "a Buffer": "Read a buffer with pl.load.",
     "a tuple": "Give one tile or number. A loop gives a tuple even of one result: take loop[0].",
@@ -176,7 +185,7 @@ class Vector:
         raise TraceError(
             "`range`, like any use as a Python int, needs a value that is known only at run time",
             user_line(),
-            f"Loop with pl.for_loop, or use a constant. {_CONSTANT}",
+            f"Loop with pl.for_loop, or use a constant. {CONSTANT}",
         )
 
     def _shown(self, what: str, instead: str = CAST) -> Any:
@@ -334,11 +343,10 @@ def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: Any, weak:
 def _reworded(error: TraceError) -> TraceError:
     """The rules speak of fused functions."""
     if error.problem.startswith("`index()`"):
-        return TraceError("a tile's shape and axes must be constant, but this is not", error.line, _CONSTANT)
+        return TraceError("a tile's shape and axes must be constant, but this is not", error.line, CONSTANT)
     if "fused" not in f"{error.problem}{error.remedy}":
         return error
-    remedy = "Tiles have elementwise operations, reductions, reshapes, slices and pl.dot."
-    return TraceError(error.problem.replace("no fused form", "no form for tiles"), error.line, remedy)
+    return TraceError(error.problem.replace("no fused form", "no form for tiles"), error.line, OPERATIONS)
 
 
 def _example(value: Any) -> Any:
@@ -379,19 +387,31 @@ def _promoted(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
     """The arguments, with weak Vectors cast if this is a function that promotes Python numbers."""
     if function is np.result_type:
         return [_example(value) for value in args], kwargs
-    first = {np.where: 1, np.clip: 0, np.isclose: 0}.get(function, len(args))
-    values = [
-        x for x in (*args[first:], *kwargs.values()) if isinstance(x, Vector | np.generic | int | float)
-    ]
-    if first == len(args) or all(map(is_weak, values)):
+    if function is np.select:
+        return _selecting(*args, **kwargs), {}
+    if (first := {np.where: 1, np.clip: 0, np.isclose: 0}.get(function)) is None:
         return args, kwargs
+    promote = _promoter([*args[first:], *kwargs.values()], clips=function is np.clip)
+    return (*args[:first], *map(promote, args[first:])), {key: promote(x) for key, x in kwargs.items()}
+
+
+def _selecting(condlist: Any, choicelist: Any, default: Any = 0) -> tuple[Any, Any, Any]:
+    promote = _promoter([*choicelist, default])
+    return condlist, [*map(promote, choicelist)], promote(default)
+
+
+def _promoter(operands: Sequence[Any], clips: bool = False) -> Callable[[Any], Any]:
+    """What casts the weak Vectors among these to the dtype that they all promote to."""
+    values = [x for x in operands if isinstance(x, Vector | np.ndarray | np.generic | int | float)]
+    if all(map(is_weak, values)):
+        return lambda value: value
     dtype = np.result_type(*map(_example, values))
 
     def promote(value: Any) -> Any:
-        if function is np.clip and dtype.kind in "iu" and isinstance(value, Vector) and value._weak:
+        if clips and dtype.kind in "iu" and isinstance(value, Vector) and value._weak:
             low, high = promotion.limits(dtype)  # a bound beyond the dtype's range is no bound
             within: Any = np.minimum(np.maximum(value, low), high)
             value = Vector(within._value, within._scope, weak=True)
         return _cast(value, dtype)
 
-    return (*args[:first], *map(promote, args[first:])), {key: promote(x) for key, x in kwargs.items()}
+    return promote

@@ -62,7 +62,8 @@ class Blocks(NamedTuple):
     features: int
     columns: int
     turns: bool  # whether the features may not fit in one tile
-    stages: int = 0  # on a GPU, where the products have the queries as their rows, at least 1
+    stages: int = 1
+    on_gpu: bool = False  # there the products have the queries as their rows
 
 
 class Hooks(Protocol):
@@ -156,9 +157,9 @@ class _Program:
         self.batch = unravel(pl.program_id(0), shape.batch)
         self.column, self.query = pl.program_id(1) * blocks.columns, pl.program_id(2) * blocks.queries
         # As a computed tile the queries are transposed once. As a load, each product would pack them anew.
-        self.q = self.load_q(0) if blocks.stages else +self.load_q(0)
+        self.q = self.load_q(0) if blocks.on_gpu else +self.load_q(0)
         # Tensor cores take half-precision weights, whose range only shifted ones are sure to fit.
-        self.narrow = bool(blocks.stages) and shape.weights in HALVES and hooks.shifted
+        self.narrow = blocks.on_gpu and shape.weights in HALVES and hooks.shifted
         self.gain = _NARROW_GAIN if self.narrow else 1
         self.lift = _LIFT if self.narrow and hooks.widened and shape.weights == F16 else 1
         self.skips = hooks.masking is not None and not blocks.turns
@@ -178,7 +179,7 @@ class _Program:
         return self.hooks.load_v(self.batch, key, self.column, (self.blocks.keys, self.blocks.columns))
 
     def dot(self, a: Any, b: Any, acc: Any = None) -> pl.Vector:
-        if not self.blocks.stages:
+        if not self.blocks.on_gpu:
             return pl.dot(a, b, acc)
         turned: pl.Vector = pl.dot(b.T, a.T, None if acc is None else acc.T).T
         return turned
@@ -201,7 +202,7 @@ class _Program:
 
         start = [top, pl.constant(top.shape, shape.dtype, 0), zeros]
 
-        @pl.for_loop(0, size_vector(shape.keys), blocks.keys, start, max(blocks.stages, 1))
+        @pl.for_loop(0, size_vector(shape.keys), blocks.keys, start, blocks.stages)
         def state(key: Any, *carried: Any) -> Any:
             loaded = (self.load_k(key, 0), self.load_v(key)) if blocks.stages > 1 else (None, None)
             if not self.skips:
@@ -233,7 +234,7 @@ class _Program:
             return higher, total, self.dot(values.T, high, self.dot(values.T, low, acc))
         weights = weights.astype(shape.weights if self.narrow else shape.wide)
         # These products would round `acc` after every few keys.
-        if not self.narrow if blocks.stages else blocks.queries <= _FEW_QUERIES:
+        if not self.narrow if blocks.on_gpu else blocks.queries <= _FEW_QUERIES:
             return higher, total, acc + pl.dot(weights.T, values).T
         return higher, total, self.dot(values.T, weights, acc)
 

@@ -12,7 +12,7 @@ import numpy as np
 import plait.lang as pl
 from plait.auto.anchors import guess
 from plait.base.dag import postorder
-from plait.base.dtypes import BOOL, F32, HALVES, DType
+from plait.base.dtypes import BOOL, F32, HALVES, wide
 from plait.base.sizes import Shape, exact_quotient
 from plait.base.source import without_lines
 from plait.cuda.target import Gpu
@@ -44,10 +44,6 @@ def is_product(fusion: Graph) -> bool:
 def library_kernel(fusion: Graph) -> Gemm | Attention:
     *others, last = [node for node in fusion.nodes if isinstance(node.op, Contract)]
     return Attention(fusion, others[0], last) if others else Gemm(fusion, last)
-
-
-def _wide(dtype: DType) -> DType:
-    return F32 if dtype in HALVES else dtype
 
 
 def _cone(*roots: Node) -> list[Node]:
@@ -86,7 +82,8 @@ class _Kernel:
             for name, size in asdict(self.shape).items()
             if name not in ("dtype", "wide", "weights")
         ]
-        tiles = [f"{name}={size}" for name, size in blocks._asdict().items() if name != "stages" or size > 1]
+        shown = {"on_gpu": False, "stages": blocks.stages > 1}
+        tiles = [f"{name}={size}" for name, size in blocks._asdict().items() if shown.get(name, True)]
         return f"{self.name} with {', '.join(sizes)}; in tiles of {', '.join(tiles)}"
 
     def own(self, node: Node, sizes: Shape) -> Shape:
@@ -165,8 +162,9 @@ class Gemm(_Kernel):
         self.symmetric = product.op == Contract(symmetric=True)
         *batch, m, n = product.shape
         plain = isinstance(a.op, Input) and isinstance(b.op, Input)
-        by_rows = [isinstance(x.op, Input) and x.op.strides[axis] == 1 for x, axis in ((a, -1), (b, -2))]
-        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, *by_rows)
+        axes = (a, -1), (b, -2), (a, -3)
+        contiguous = [isinstance(x.op, Input) and x.op.strides[axis] == 1 for x, axis in axes]
+        self.shape = gemm.GemmShape(tuple(batch), m, n, a.shape[-1], a.dtype, plain, *contiguous)
 
     def blocking(self, target: Machine) -> gemm.Blocks:
         if isinstance(target, Gpu):
@@ -221,7 +219,7 @@ class Attention(_Kernel):
         narrowed = all(output.node.dtype == self.values.dtype for output in fusion.outputs)
         self.flipped |= {self.values} if v in self.flipped else set()
         weights = self.values.dtype if narrowed else v.dtype
-        dtypes = _wide(scores.dtype), _wide(product.dtype), weights
+        dtypes = wide(scores.dtype), wide(product.dtype), weights
         self.widened = widened
         self.shape = attention.AttentionShape(tuple(batch), m, v.shape[-1], q.shape[-1], n, *dtypes)
 
@@ -253,6 +251,6 @@ class Attention(_Kernel):
 
     def trace(self, blocks: Any) -> TileKernel:
         shape = self.shape
-        if blocks.stages:
+        if blocks.on_gpu:
             self.load_v = self.factor(self.values, 0)
         return self.traced(lambda: attention.attention(shape, blocks, self), attention.grid(shape, blocks))

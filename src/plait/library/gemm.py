@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import plait.lang as pl
 from plait.auto.anchors import guess
-from plait.base.dtypes import F32, HALVES, DType
+from plait.base.dtypes import HALVES, DType, wide
 from plait.base.sizes import Shape, Size, cdiv, product
-from plait.cpu.products.common import LOW, THIN
+from plait.cpu.products.common import LOW, THIN, reads_columns
 from plait.cpu.target import Target
 from plait.lang.vector import size_vector
 from plait.library.batches import Index, Tile, unravel
@@ -41,6 +41,7 @@ class GemmShape:
     plain: bool
     a_by_rows: bool  # whether the rows of `a` are contiguous
     b_by_rows: bool
+    a_by_columns: bool
 
 
 class Blocks(NamedTuple):
@@ -59,7 +60,8 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
     """
     batch, m, n, k = (guess(size) for size in (product(shape.batch), shape.m, shape.n, shape.k))
     lanes = target.vector_bytes // max(shape.dtype.itemsize, 4)
-    in_place = shape.plain and shape.a_by_rows and shape.dtype not in HALVES
+    contiguous = shape.a_by_rows or (shape.a_by_columns and reads_columns(target))
+    in_place = shape.plain and contiguous and shape.dtype not in HALVES
     tallest = 1024 if in_place else 96 if n <= 64 and not shape.plain else 512
     heights = [height for height in _HEIGHTS if height <= tallest]
     rows = min(heights, key=lambda height: -(-m // height) * (height + _PACKING_ROWS * (m > THIN) + 1))
@@ -75,7 +77,7 @@ def blocking(shape: GemmShape, target: Target) -> Blocks:
     while (programs := batch * -(-m // rows) * -(-n // columns)) < enough:
         if rows * columns * k < 2 * _SMALLEST_PROGRAM:
             break
-        if columns > 64 and (columns >= rows or rows < 128):
+        if (columns > 64 and (columns >= rows or rows < 128)) or (by_columns and columns > 4):
             columns //= 2
         elif in_place and not streams and columns > 32 and rows <= _NARROWED:
             columns -= 16
@@ -103,7 +105,7 @@ def gemm(
     rows, columns, depth, once, stages = blocks
     batch = unravel(pl.program_id(0), shape.batch)
     i, j = pl.program_id(1) * rows, pl.program_id(2) * columns
-    zeros = pl.constant((rows, columns), F32 if shape.dtype in HALVES else shape.dtype, 0)
+    zeros = pl.constant((rows, columns), wide(shape.dtype), 0)
 
     def step(k: Any, acc: pl.Vector) -> pl.Vector:
         return pl.dot(load_a(batch, i, k, (rows, depth)), load_b(batch, k, j, (depth, columns)), acc)

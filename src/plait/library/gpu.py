@@ -80,4 +80,4 @@ def attention_blocks(
         keys //= 2
     while shared_bytes() > gpu.shared_per_block * 3 // 4 and (stages > 1 or queries > _LEAST_SIDE):
         stages, queries = 1, queries // (1 if stages > 1 else 2)
-    return attention.Blocks(queries, keys, features, columns, turns, stages)
+    return attention.Blocks(queries, keys, features, columns, turns, stages, on_gpu=True)

@@ -163,4 +163,9 @@ def _apart(pairs: tuple[tuple[Span, Span], ...], var: Symbol, distance: Size) ->
         if atom.op in ("%", "//") and isinstance(atom.right, int) and var in sizes.symbols(atom.left)
     ]
     period = math.lcm(*divisors)
+    # In a loop of few trips, `i % n` has become `i` on one side, and then has no period.
+    if isinstance(var.limit, int) and var.limit <= _LONGEST_PERIOD and period > 1:
+        trips = var.limit - int(sizes.bounds(distance)[0])
+        if all(apart_at(k) for k in range(trips)):
+            return True
     return 1 < period <= _LONGEST_PERIOD and all(apart_at(_TURN * period + k) for k in range(period))

@@ -91,7 +91,7 @@ def compile_aten(
         if (kind == "backward" or forward_ad._current_level >= 0) and any(
             isinstance(x, torch.Tensor) and is_transformed(x) for x in inputs
         ):
-            report.note_rerun("all", "a tensor is batched, or has a forward gradient")
+            report._note_rerun("all", "a tensor is batched, or has a forward gradient")
             return module(*inputs)
         return forward(inputs)
 

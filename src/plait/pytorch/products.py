@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from plait.base.dtypes import BOOL, F64, I32
+from plait.graph.ir import behind_reshapes
 from plait.pytorch.metadata import Unsupported
 from plait.pytorch.pointwise import scaled
-from plait.pytorch.reductions import behind_reshapes, softmax
+from plait.pytorch.reductions import softmax
 from plait.pytorch.table import Op, known, row
 
 

@@ -108,15 +108,9 @@ def safe_softmax(op: Op, x: Any, dim: Any, dtype: Any = None) -> Any:
     plain = softmax(x, axes)
     result = np.where(x.max(axes, keepdims=True) == -np.inf, 0, plain)
     scores, mask = x.node.args if x.node.op == ir.Map("add") else (x.node, None)
-    if axes == (x.ndim - 1,) and isinstance(behind_reshapes(scores).op, ir.Contract):
+    if axes == (x.ndim - 1,) and isinstance(ir.behind_reshapes(scores).op, ir.Contract):
         op.guarded[op.cast(result, x.dtype).node] = plain, mask and op.array(mask)
     return result
-
-
-def behind_reshapes(node: ir.Node) -> ir.Node:
-    while isinstance(node.op, ir.Reshape):
-        node = node.args[0]
-    return node
 
 
 @row("_log_softmax")

@@ -16,7 +16,7 @@ from plait.auto.narrowing import narrow_factors
 from plait.base import events
 from plait.base.dtypes import BOOL
 from plait.base.sizes import Symbol, evaluate
-from plait.capture.arrays import to_tensor, view_of
+from plait.capture.arrays import to_torch, view_of
 from plait.compiler import compile_graph
 from plait.cuda.target import Gpu
 from plait.driver.arrays import DeviceArray
@@ -57,10 +57,10 @@ class Region:
         self.inputs, self.outputs = (list(map(translator.layout, each)) for each in (cut.inputs, cut.outputs))
         examples = translator.metadata.examples
         self.symbols = list(examples)
-        self.name = f"region{len(report.regions)}"
+        self.name = f"region{len(report._regions)}"
         self._program = _Program(self, _refined([self.symbols], examples))
         self._bound = lru_cache(_REMEMBERED)(self._bind)
-        report.regions.append(self._program.compiled)
+        report._regions.append(self._program.compiled)
 
     def __call__(self, tensors: _Tensors, sizes: tuple[int, ...]) -> _Tensors:
         """Nothing is kept of a tensor, so a weight may change in place, or get other memory."""
@@ -105,7 +105,7 @@ class Region:
         return found
 
     def _in_pytorch(self, tensors: _Tensors, sizes: tuple[int, ...], reason: str) -> _Tensors:
-        self.report.note_rerun(self.name, reason)
+        self.report._note_rerun(self.name, reason)
         translator, known = self.translator, dict(zip(self.symbols, sizes, strict=True))
         values: dict[fx.Node, Any] = {
             node: tensor.item() if isinstance(value_of(node), SYMBOLIC) else tensor
@@ -223,7 +223,7 @@ def _by_arrays(
     """For a GPU, an interpreter, or a plan with library calls."""
 
     def exported(array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-        tensor = TORCH.export(array) if type(array) is DeviceArray else to_tensor(array)
+        tensor = TORCH.export(array) if type(array) is DeviceArray else to_torch(array)
         tensor = tensor if tensor.device == device else tensor.to(device)  # no input was on the GPU
         return tensor.detach().as_strided_(shape, strides)  # type: ignore[no-any-return]
 

@@ -25,27 +25,27 @@ class Report:
     fused: Counter[str] = field(default_factory=Counter)
     left: Counter[tuple[str, str]] = field(default_factory=Counter)
     reruns: Counter[str] = field(default_factory=Counter)
-    regions: list[Compiled] = field(default_factory=list)
+    _regions: list[Compiled] = field(default_factory=list, init=False)
 
-    def note_rerun(self, region: str, reason: str) -> None:
+    def _note_rerun(self, region: str, reason: str) -> None:
         log.info("PyTorch runs %s of the %s graph, because %s", region, self.kind, reason)
         self.reruns[reason] += 1
 
     def explain(self) -> str:
         """The kernels of each region, as a fused function's `explain` has them."""
-        return "\n\n".join(f"region{k}: {region.explain()}" for k, region in enumerate(self.regions))
+        return "\n\n".join(f"region{k}: {region.explain()}" for k, region in enumerate(self._regions))
 
     def __repr__(self) -> str:
-        kernels = [kernel for region in self.regions for kernel in region.kernels]
+        kernels = [kernel for region in self._regions for kernel in region.kernels]
         distinct = {
             launch.code
-            for region in self.regions
+            for region in self._regions
             for launch in region.plan.launches
             if hasattr(launch, "code")
         }
         lines = [
             f"{self.kind} graph: {self.fused.total()} operations fused, {self.left.total()} left to PyTorch",
-            f"  regions: {len(self.regions)}, launches: {len(kernels)}, distinct kernels: {len(distinct)}",
+            f"  regions: {len(self._regions)}, launches: {len(kernels)}, distinct kernels: {len(distinct)}",
         ]
         if self.fused:
             lines.append(

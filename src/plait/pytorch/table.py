@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from plait.base.dtypes import BOOL, F32, FLOATS, HALVES, I64, DType
+from plait.base.dtypes import BOOL, FLOATS, I64, DType, wide
 from plait.base.sizes import Poly, Shape, Size, Symbol, at_most, dense_strides, evaluate, product
 from plait.graph import ir
 from plait.pytorch.metadata import Layout, Unsupported
@@ -38,11 +38,6 @@ def row(names: str) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def wide(dtype: DType) -> DType:
-    """PyTorch computes half precision in float32, and rounds once at the end of an operation."""
-    return F32 if dtype in HALVES else dtype
 
 
 def known(value: Any) -> Any:

@@ -86,11 +86,11 @@ def as_lowered(flow: Flow) -> Flow:
 
 def kinds_of(flow: Flow, tree: Tree) -> dict[Node, list[Kind]]:
     kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
-    loop_kinds(flow, tree, kinds)
+    _note_kinds(flow, tree, kinds)
     return kinds
 
 
-def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
+def _note_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector: bool = False) -> None:
     """Note the kind of every loop of every stage. A shared loop has the one that is not serial."""
     for loop in tree:
         if isinstance(loop, Loop):
@@ -103,7 +103,7 @@ def loop_kinds(flow: Flow, tree: Tree, kinds: dict[Node, list[Kind]], in_vector:
                 raise flow.error(node, f"axis {loop.depth} is {kind}, inside a vector axis")
             for stage in loop.stages:
                 kinds[stage].append(kind)
-            loop_kinds(flow, loop.body, kinds, in_vector or kind == "vector")
+            _note_kinds(flow, loop.body, kinds, in_vector or kind == "vector")
             if kind == "unroll" and any(
                 _copies(flow[stage], kinds[stage], loop.depth) > _MOST_COPIES for stage in loop.stages
             ):

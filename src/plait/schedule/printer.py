@@ -8,11 +8,10 @@ from plait.base.dtypes import SHORT_NAMES
 from plait.base.errors import ScheduleError
 from plait.graph.ir import Cast, Constant, Node, Reduce, SizeValue
 from plait.graph.printer import format_type, op_name
-from plait.loops.ir import Kind
 from plait.schedule.axes import format_extent
 from plait.schedule.circular import versions_of
 from plait.schedule.flow import Flow
-from plait.schedule.lower import as_lowered, loop_kinds
+from plait.schedule.lower import as_lowered, kinds_of
 from plait.schedule.memory import memory_of
 from plait.schedule.sorting import Loop, Tree, sort_stages
 
@@ -36,8 +35,7 @@ class _Printer:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self.tree, self.targets = sort_stages(flow)
-        self.kinds: dict[Node, list[Kind]] = {node: [] for node in flow.stages()}
-        loop_kinds(flow, self.tree, self.kinds)
+        self.kinds = kinds_of(flow, self.tree)
         self.texts: dict[Node, str] = {}  # as an operand
         for node, nest in flow.nests.items():
             self.texts[node] = self.call(node) if nest.recomputed else nest.name

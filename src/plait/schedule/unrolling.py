@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from plait.base.sizes import Symbol, at_most, symbols
 from plait.loops.expr import Holds
-from plait.loops.ir import Accumulate, Block, For, If, Statement, Store, allocate, allocated, map_blocks, walk
-from plait.loops.passes.unroll import MAX_TRIPS
-from plait.loops.substitute import substitute
+from plait.loops.ir import Accumulate, Block, For, If, Statement, Store, map_blocks, walk
+from plait.loops.passes.unroll import MAX_TRIPS, iterations
 from plait.pipeline.accesses import accesses
 
 _UNROLLED_ELEMENTS = 256  # a larger local buffer cannot be in registers
@@ -25,8 +24,7 @@ def prepare_unrolling(block: Block, depth: int = 0) -> Block:
         if not (isinstance(s, For) and s.kind == "unroll" and isinstance(s.stop, int) and _is_tested(s)):
             result.append(map_blocks(s, lambda body: prepare_unrolling(body, depth)))
         elif _indexes_registers(s) and s.stop <= MAX_TRIPS:
-            buffers, body = allocated(prepare_unrolling(s.body, depth))
-            result += allocate(buffers, tuple(x for i in range(s.stop) for x in substitute(body, {s.var: i})))
+            result += iterations(s.var, s.stop, prepare_unrolling(s.body, depth))
         else:
             loop = replace(s, body=prepare_unrolling(s.body, depth + 1))
             result.append(loop if depth else For(Symbol(f"{s.var}u", 0, 1), 1, "unswitch", (loop,)))

@@ -134,9 +134,8 @@ class _Band:
 
     def place(self, step: Step) -> tuple[float, float]:
         engine = step.event.engine
-        return self.x((step.start + step.end) / 2), self.top + _MAIN / 2 if engine is None else self.middle(
-            engine, -1
-        )
+        y = self.top + _MAIN / 2 if engine is None else self.middle(engine, -1)
+        return self.x((step.start + step.end) / 2), y
 
     def link(self, step: Step) -> None:
         x, y = self.place(step)

@@ -84,17 +84,8 @@ class Tracker:
         defined = np.zeros(size, bool) if scratch else None
         return Tracked(name, size, shape, strides or packed, origin, line, len(self._grids), defined)
 
-    def read(self, buffer: Tracked, at: Elements, line: Line | None) -> None:
-        self.touch(buffer, "read", at, line)
-
-    def write(self, buffer: Tracked, at: Elements, line: Line | None) -> None:
-        self.touch(buffer, "written", at, line)
-
-    def add(self, buffer: Tracked, at: Elements, line: Line | None) -> None:
-        """An atomic addition: it races with reads and writes, but not with other additions."""
-        self.touch(buffer, "added to", at, line)
-
     def touch(self, buffer: Tracked, verb: Verb, at: Elements, line: Line | None) -> None:
+        """An atomic addition races with reads and writes, but not with other additions."""
         if not at.size:
             return
         at = at.reshape(-1)

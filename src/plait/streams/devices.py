@@ -12,15 +12,8 @@ from plait.runtime.targets import CPU as CPU
 from plait.runtime.targets import mixed as mixed
 
 _ALIASES = {"cpu": CPU, "cpu:0": CPU}
-_DLPACK_NAMES = {
-    1: "cpu",
-    2: "cuda",
-    3: "cpu",
-    8: "metal",
-    10: "rocm",
-    11: "cpu",
-    13: "cuda",
-}  # 3, 11: pinned
+# Kinds 3 and 11 are pinned memory.
+_DLPACK_NAMES = {1: "cpu", 2: "cuda", 3: "cpu", 8: "metal", 10: "rocm", 11: "cpu", 13: "cuda"}
 
 
 def checked_device(device: object) -> str:

@@ -71,7 +71,7 @@ class GpuWorker(Worker):
     def _watch(self, flights: SimpleQueue[list[Any] | None]) -> None:
         this_thread.is_device = True
         while (flight := flights.get()) is not None:
-            failure = self._landed(*flight)
+            failure = self._landed(*flight[:3])  # the last only keeps memory alive
             flight.clear()  # the arguments go back to the pool before anybody hears that the launch is done
             if failure is not None:
                 failure.release_locals()
@@ -80,9 +80,7 @@ class GpuWorker(Worker):
             self.finished = ticket = self.finished + 1
             self._wake(ticket)
 
-    def _landed(
-        self, job: Job, failure: Failure | None, event: queues.Event | None, held: Any
-    ) -> Failure | None:
+    def _landed(self, job: Job, failure: Failure | None, event: queues.Event | None) -> Failure | None:
         try:
             if event is not None:
                 with self._gpu:

@@ -70,6 +70,12 @@ class TensorAsync(Operators):
             outcome.throw()
         return holding(outcome)
 
+    if not TYPE_CHECKING:  # a type checker would take any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f": use .result().{name}" if hasattr(Tensor, name) and name[0] != "_" else ""
+            raise AttributeError(f"a TensorAsync has no attribute {name!r}{hint}", name=name, obj=self)
+
     def _settled(self) -> Array | DeviceArray | Failure:
         if self._outcome is None:
             problem = (

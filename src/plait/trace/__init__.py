@@ -3,7 +3,7 @@
 from plait.trace.array import Traced
 from plait.trace.binding import Trace
 from plait.trace.dispatch import current
-from plait.trace.number import Number
-from plait.trace.tracer import Tracer, is_traced
+from plait.trace.number import Number, is_traced
+from plait.trace.tracer import Tracer
 
 __all__ = ["Number", "Trace", "Traced", "Tracer", "current", "is_traced"]

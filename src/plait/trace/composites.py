@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from plait.base.dtypes import BOOL, F32, F64, HALVES, I32
+from plait.base.dtypes import BOOL, F64, I32, wide
 from plait.trace.array import Traced
 from plait.trace.borrowed import copy_of
 from plait.trace.dispatch import RULES, map_nested, nested, rule
@@ -160,9 +160,7 @@ def _in_loop(tracer: Tracer, ufunc: np.ufunc, x: Any, options: dict[str, Any]) -
     """The operand in the dtype of the ufunc's loop, at least float32, and that loop's dtype."""
     array, order = tracer.lift(x), options.get("order", "K")
     dtype = tracer.supported(ufunc(array.dummy(), **options)[0].dtype)
-    return map_ufunc(tracer, np.positive, array.astype(dtype), order=order).astype(
-        F32 if dtype in HALVES else dtype
-    ), dtype
+    return map_ufunc(tracer, np.positive, array.astype(dtype), order=order).astype(wide(dtype)), dtype
 
 
 @rule(np.modf)

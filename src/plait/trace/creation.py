@@ -14,7 +14,7 @@ from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.dispatch import RULES, nested, rule
 from plait.trace.elementwise import example, order_letter, same_shape
-from plait.trace.number import Number
+from plait.trace.number import Number, is_traced
 from plait.trace.patches import reshaped
 from plait.trace.views import as_shape
 from plait.trace.writes import require_fit
@@ -27,7 +27,7 @@ def _gathered(tracer: Tracer, items: Any, dtype: DType) -> ir.Node:
     """Nested sequences as one value."""
     if not isinstance(items, list | tuple):
         return tracer.node(tracer.operand(items), dtype)
-    if not any(map(_is_traced, nested(items))):
+    if not any(map(is_traced, nested(items))):
         return tracer.lift(np.array(items, dtype)).node
     for item in items:
         require_fit(tracer, item, dtype)
@@ -61,7 +61,7 @@ def array(
         leaves = nested(object)
         tracer.holds_numbers |= any(type(leaf) is Number for leaf in leaves)
         if dtype is None:
-            kinds = [np.asarray(example(x) if _is_traced(x) else x).dtype for x in leaves]
+            kinds = [np.asarray(example(x) if is_traced(x) else x).dtype for x in leaves]
             dtype = functools.reduce(np.promote_types, kinds)
         node = _gathered(tracer, object, tracer.supported(np.dtype(dtype)))
         axes = range(len(node.shape))[:: -1 if order_letter(order, "K") == "F" else 1]
@@ -107,7 +107,3 @@ def _filled(value: int, tracer: Tracer, shape: Any, dtype: Any = None, *args: An
 
 rule(np.zeros, np.empty)(functools.partial(_filled, 0))
 rule(np.ones)(functools.partial(_filled, 1))
-
-
-def _is_traced(value: object) -> bool:
-    return type(value) is Traced or type(value) is Number

@@ -18,6 +18,7 @@ from plait.trace.elementwise import fill, where
 from plait.trace.gathers import require_whole_graph
 from plait.trace.joins import concatenate
 from plait.trace.number import pinned
+from plait.trace.reductions import working_dtype
 from plait.trace.views import ravel
 from plait.trace.writes import deliver
 
@@ -30,9 +31,8 @@ def accumulate(
 ) -> Traced:
     require_whole_graph(tracer, "a cumulative operation")
     array, axis = tracer.lift(array), pinned(axis)
+    dtype = working_dtype(ufunc, dtype, array, out)
     given = tracer.supported(ufunc.accumulate(array.dummy(), axis, dtype).dtype)
-    if dtype is None and isinstance(out, np.ndarray):
-        given = ufunc.resolve_dtypes((out.dtype, array.dtype, None), casting="unsafe", reduction=True)[0]
     axis = int(np.ravel(0 if axis is None else axis)[0]) % array.ndim
     node, shape = tracer.cast(array.node, given), array.extents
     if shape[axis] != 1 and 0 not in shape:
@@ -73,7 +73,7 @@ def _cumulative(
         raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
     if not include_initial:
         return _running(ufunc, tracer, array, axis, dtype, out)
-    result = _running(ufunc, tracer, array, axis, getattr(out, "dtype", None) if dtype is None else dtype)
+    result = _running(ufunc, tracer, array, axis, working_dtype(ufunc, dtype, array, out))
     at = pinned(axis or 0) % result.ndim
     shape = (*result.extents[:at], 1, *result.extents[at + 1 :])
     first = fill(tracer, tracer.node(ufunc.identity, result.dtype), shape)
@@ -86,5 +86,4 @@ for _name in SCANS:
 for _ufunc, _name in ((np.add, "sum"), (np.multiply, "prod")):
     RULES[getattr(np, f"cum{_name}")] = RULES[f"ndarray.cum{_name}"] = partial(_running, _ufunc)
     RULES[getattr(np, f"nancum{_name}")] = partial(_skipping_nan, _ufunc)
-    if hasattr(np, f"cumulative_{_name}"):  # since NumPy 2.1
-        RULES[getattr(np, f"cumulative_{_name}")] = partial(_cumulative, _ufunc)
+    RULES[getattr(np, f"cumulative_{_name}")] = partial(_cumulative, _ufunc)

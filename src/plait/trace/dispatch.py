@@ -60,6 +60,8 @@ CONVERTING = named("array asarray asanyarray ascontiguousarray")
 
 def refuse(problem: str, remedy: str = OUTSIDE, owner: Tracer | None = None) -> TraceError:
     """The error to raise. Tracers remember it, because the function may catch it and carry on."""
+    if remedy == OUTSIDE and thread.tracer is not None:
+        remedy = thread.tracer.outside
     error = TraceError(problem, user_line(), remedy)
     for tracer in (thread.tracer, owner):
         if tracer is not None and tracer.recording and tracer.refusal is None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.dtypes import BF16, BOOL, F32, FLOATS, HALVES, I64, DType
+from plait.base.dtypes import BF16, BOOL, FLOATS, I64, DType, wide
 from plait.base.sizes import Shape, Size, dense_strides, product
 from plait.graph import ir
 from plait.graph.ir import Node
@@ -128,8 +128,11 @@ def order_letter(order: Any, default: str) -> str:
 @rule(np.ufunc)
 def call_ufunc(tracer: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     out = options.pop("out", None)
-    if out is not None or (method in ("__call__", "outer") and options.get("where", True) is not True):
-        return RULES["out"](tracer, ufunc, method, inputs, out or (None,) * ufunc.nout, **options)
+    if method in ("__call__", "outer"):
+        if out is not None or options.get("where", True) is not True:
+            return RULES["out"](tracer, ufunc, method, inputs, out or (None,) * ufunc.nout, **options)
+    elif out is not None:  # it has a say in the dtype that a reduction computes in
+        options["out"] = out[0] if (ufunc, method) in RULES else out
     if (ufunc, method) in RULES:
         return RULES[ufunc, method](tracer, *inputs, **({} if method == "at" else {"axis": 0}) | options)
     if method == "outer" and ufunc.signature is None:
@@ -239,7 +242,7 @@ def _power(
         return None
     if known is None:
         return None
-    x = result = tracer.cast(tracer.node(base, dtype), F32 if dtype in HALVES else dtype)
+    x = result = tracer.cast(tracer.node(base, dtype), wide(dtype))
     if known == 0:
         return fill(tracer, tracer.node(1, dtype), x.shape)
     for name in _CHAINS[known]:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, FLOATS, U8
+from plait.base.dtypes import BOOL, FLOATS, U8, wide
 from plait.graph.ops import OPS
 from plait.trace.array import Traced
 from plait.trace.dispatch import RULES
 from plait.trace.elementwise import example, fill
 from plait.trace.number import pinned
-from plait.trace.reductions import UNSET, Domain, given, into, wide
+from plait.trace.reductions import UNSET, Domain, given, into, working_dtype
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -119,6 +119,7 @@ def _reduce(
     where: Any = True,
 ) -> Traced:
     array, axis, initial = tracer.lift(a), pinned(axis), given(initial, UNSET)
+    dtype = working_dtype(ufunc, dtype, array, out)
     ufunc.reduce(array.dummy(), axis, dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
     start = None if initial is UNSET or initial is None else tracer.operand(initial)

@@ -16,13 +16,11 @@ from plait.trace.array import Traced
 from plait.trace.dispatch import ABOUT_DTYPES, RULES, refuse, rule, unfused
 from plait.trace.elementwise import CLIP, call_ufunc, example, fill, map_ufunc, order_letter
 from plait.trace.number import Number, classify, pinned
-from plait.trace.reductions import into
+from plait.trace.reductions import UNSET, into
 from plait.trace.views import as_shape, broadcast_to
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
-
-_UNSET: Any = object()
 
 
 def _copied(array: Traced, dtype: Any, order: str) -> Traced:
@@ -148,11 +146,11 @@ def _is_int(value: Any) -> bool:
 
 @rule(np.clip)
 def clip(
-    tracer: Tracer, a: Any, a_min: Any = _UNSET, a_max: Any = _UNSET, out: Any = None, **options: Any
+    tracer: Tracer, a: Any, a_min: Any = UNSET, a_max: Any = UNSET, out: Any = None, **options: Any
 ) -> Traced:
-    if a_min is _UNSET and a_max is _UNSET:
+    if a_min is UNSET and a_max is UNSET:
         return clip_method(tracer, a, out=out, **options)
-    if a_min is _UNSET or a_max is _UNSET:
+    if a_min is UNSET or a_max is UNSET:
         raise TypeError("clip() takes both of a_min and a_max, or neither")
     if "min" in options or "max" in options:
         raise ValueError("clip() takes a_min and a_max, or min and max, but not both pairs")

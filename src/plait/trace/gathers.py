@@ -22,7 +22,7 @@ def require_whole_graph(tracer: Tracer, what: str) -> None:
     """Tile kernels and hand schedules have only the operations that any schedule can take."""
     if not tracer.whole_graph:
         raise refuse(
-            f"{what} has no fused form here: it is no operation that can be scheduled",
+            f"{what} has no form in a Fusion, nor on a kernel's tiles",
             "Do it in a function under plait.fuse. In a kernel, use pl.gather, pl.scatter or pl.for_loop.",
         )
 

@@ -118,7 +118,7 @@ def take(
     return deliver(tracer, out, Traced(tracer, node, dense_strides(shape), not shape))
 
 
-def along_axis(tracer: Tracer, array: Traced, indices: Any, axis: int) -> Traced:
+def along_axis(tracer: Tracer, array: Traced, indices: Any) -> Traced:
     """The indices of `np.take_along_axis` or `np.put_along_axis`, which NumPy would accept."""
     index = tracer.lift(indices)
     if index.dtype.kind not in "iu":
@@ -132,7 +132,7 @@ def along_axis(tracer: Tracer, array: Traced, indices: Any, axis: int) -> Traced
 def take_along_axis(tracer: Tracer, arr: Any, indices: Any, axis: Any = -1) -> Traced:
     array = tracer.lift(arr) if axis is not None else ravel(tracer, arr)
     axis = normalize_axis_index(0 if axis is None else pinned(axis), array.ndim)
-    index, extents = along_axis(tracer, array, indices, axis), array.extents
+    index, extents = along_axis(tracer, array, indices), array.extents
     try:
         shape = broadcast_shapes(tracer, [(*extents[:axis], 1, *extents[axis + 1 :]), index.extents])
     except ValueError:

@@ -76,6 +76,11 @@ def named_order(order: str, layout: Layout) -> Order:
     return tuple(sorted(axes, key=lambda axis: -abs(typical(layout[1][axis]))))
 
 
+def undone(order: Order) -> Order:
+    """The transpose that puts the axes back."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def reshaped_strides(layout: Layout, shape: Shape) -> Shape | None:
     """The strides of a view with the same elements in C order, if there is one."""
     if is_packed(layout, "C"):

@@ -70,11 +70,7 @@ class _Form:
         array = as_complex(array) if self.dtype in PART_OF else array
         if self.scalar:
             return array.item() if self.weak else array[()]
-        return array.transpose(_inverse(self.order))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+        return array.transpose(layout.undone(self.order))
 
 
 def _is_stand_in(value: Any) -> bool:
@@ -103,7 +99,7 @@ def _made_up(form: _Form, shape: tuple[int, ...], attempt: int) -> Any:
         array = np.zeros(stored, form.dtype)
     else:
         array = np.linspace(0.25, 0.75, math.prod(shape)).astype(form.dtype, copy=False).reshape(stored)
-    array = array.transpose(_inverse(form.order))
+    array = array.transpose(layout.undone(form.order))
     if len(shape) > 1 and form.dtype.kind not in "biu" and attempt < 2:
         diagonal = np.arange(min(shape[-2:]))
         array[..., diagonal, diagonal] += 1
@@ -188,7 +184,7 @@ def call(tracer: Tracer, name: str, function: Callable[..., Any], *args: Any, po
 
 def _result(tracer: Tracer, form: _Form, array: Traced) -> Any:
     if form.order != tuple(range(len(form.order))):
-        array = transpose(tracer, array, _inverse(form.packed_order))
+        array = transpose(tracer, array, layout.undone(form.packed_order))
     if form.dtype in PART_OF:
         return RULES[complex](array, form.scalar)
     return Traced(tracer, array.node, (), scalar=True) if form.scalar else array
@@ -344,9 +340,9 @@ def _into(tracer: Tracer, name: str, function: Any, inputs: Any, out: Any, trace
     return results if len(out) > 1 else results[0]
 
 
-def _in_place(tracer: Tracer, name: str, function: Any, array: Any, *args: Any, **options: Any) -> None:
+def _in_place(tracer: Tracer, name: str, function: Any, array: Any, *args: Any) -> None:
     def on_a_copy(array: Any, *args: Any) -> Any:
-        function(copy := np.array(array), *args, **options)
+        function(copy := np.array(array), *args)
         return copy
 
     _delivered(tracer, array, call(tracer, name, on_a_copy, array, *args))

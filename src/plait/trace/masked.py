@@ -18,7 +18,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from plait.base.dtypes import BOOL, FLOATS, DType
 from plait.base.errors import ShapeError, TraceError
 from plait.graph import ir
-from plait.graph.ir import Node
 from plait.trace import library_calls
 from plait.trace.array import Traced
 from plait.trace.binding import Check
@@ -32,6 +31,11 @@ _POINTWISE = named("""
     zeros_like ones_like empty_like full_like atleast_1d
 """)
 _POINTWISE_IN = {np.polyval: 1, np.interp: 0, np.digitize: 0, np.searchsorted: 1, np.isin: 0}  # one argument
+_SHAPED_BY = {
+    **{"zeros_like": 4, "ones_like": 4, "empty_like": 4, "full_like": 5, "clip": 3, "round": 2, "around": 2},
+    **dict.fromkeys(("fix", "isposinf", "isneginf", "conj", "conjugate"), 1),
+}
+"""The position of `shape` or `out`, for the pointwise functions and methods that take it by position too."""
 _EXTREMES = named("min max amin amax nanmin nanmax")
 _REDUCTIONS = _EXTREMES | named("""
     sum prod any all mean var std ptp count_nonzero nansum nanprod nanmean nanvar nanstd
@@ -62,24 +66,14 @@ def varying(what: str) -> TraceError:
 
 def same_mask(a: Traced, b: Traced) -> bool:
     """Whether they are computed in the same way from the same values, as two of `x > 0` are."""
-
-    def bare(node: Node) -> Node:
-        while isinstance(node.op, ir.Reshape):
-            node = node.args[0]
-        return node
-
-    pending, seen = [(bare(a.node), bare(b.node))], set()
+    pending, seen = [(ir.behind_reshapes(a.node), ir.behind_reshapes(b.node))], set()
     while pending:
         x, y = pair = pending.pop()
         if x is y or pair in seen:
             continue
         seen.add(pair)
-        if isinstance(x.op, ir.Input) or (x.op, x.shape, x.dtype, len(x.args)) != (
-            y.op,
-            y.shape,
-            y.dtype,
-            len(y.args),
-        ):
+        alike = (x.op, x.shape, x.dtype, len(x.args)) == (y.op, y.shape, y.dtype, len(y.args))
+        if not alike or isinstance(x.op, ir.Input):
             return False
         pending += zip(x.args, y.args, strict=True)
     return True
@@ -132,9 +126,7 @@ class Masked(Deferred):
             case "T":
                 return Masked(self.held.T, self.mask, -1 - self.ndim - self.axis)
             case "astype" | "copy" | "clip" | "round" | "conj" | "conjugate":
-                return partial(
-                    self.recorded, self.pointwise, lambda x, *a, **k: getattr(x, name)(*a, **k), self
-                )
+                return partial(self.recorded, self.pointwise, _method(name), self)
         methods = _REDUCTIONS | _OF_SAMPLES | {np.cumsum, np.cumprod, np.argsort}
         if (function := getattr(np, name, None)) in methods:
             return partial(function, self)
@@ -170,7 +162,8 @@ class Masked(Deferred):
             holds = any(isinstance(leaf, Masked) for leaf in leaves(value))
             return mapped(self.spread, value) if holds and function is np.select else self.spread(value)
 
-        if "shape" in options or not isinstance(out := options.pop("out", None), Masked | None):
+        out, at = options.pop("out", None), _SHAPED_BY.get(getattr(function, "__name__", ""), len(args))
+        if "shape" in options or not all(isinstance(x, Masked | None) for x in (out, *args[at : at + 1])):
             self.unknown("giving a selection another shape")
         given, keywords = [operand(x) for x in args], {key: operand(x) for key, x in options.items()}
         keywords |= {} if out is None else {"out": self.spread(out)}
@@ -257,6 +250,8 @@ class Masked(Deferred):
         others = [x for x in leaves((args, list(options.values()))) if isinstance(x, Masked)]
         place = _POINTWISE_IN.get(function, len(args))
         if len(others) == 1 and place < len(args) and args[place] is self:
+            for coefficient in args[0] if function is np.polyval else ():
+                self.spread(coefficient)  # each is an operand beside the selection
             return self._like(function(*args[:place], self.held, *args[place + 1 :], **options))
         if function in _ALONG_AN_AXIS and first is self and len(others) == 1:
             given = inspect.signature(function).bind(*args, **options)
@@ -347,6 +342,14 @@ class Masked(Deferred):
         new: Any = np.empty_like(self.held)
         new[...] = self.spread(value)
         self.held[...] = np.where(self.kept, new, self.held)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(array: Any, /, *args: Any, **options: Any) -> Any:
+        return getattr(array, name)(*args, **options)
+
+    method.__name__ = name
+    return method
 
 
 def _limit(dtype: DType, highest: bool) -> Any:

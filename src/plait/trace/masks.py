@@ -105,7 +105,7 @@ def _is_basic(part: Any) -> bool:
     return integer or part is None or type(part) is slice
 
 
-def _with_masks(tracer: Tracer, array: Traced, parts: list[Any]) -> list[Any]:
+def _with_masks(array: Traced, parts: list[Any]) -> list[Any]:
     """With a mask in the place of the indices that `np.nonzero` made of it."""
     for at, part in enumerate(parts):
         if type(part) is Indices:
@@ -163,7 +163,7 @@ class _Selection:
 @rule("select")
 def select(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Any:
     parts, leads = _spelled_out(array, key)
-    parts = _with_masks(tracer, array, parts)
+    parts = _with_masks(array, parts)
     indices = [part for part in parts if isinstance(part, Masked)]
     if not indices:
         return _Selection.of(tracer, array, parts, leads).read(tracer)
@@ -179,7 +179,7 @@ def select(tracer: Tracer, array: Traced, key: tuple[Any, ...]) -> Any:
 @rule("assign selected")
 def assign_selected(tracer: Tracer, array: Traced, key: tuple[Any, ...], value: Any) -> None:
     parts, leads = _spelled_out(array, key)
-    selection = _Selection.of(tracer, array, _with_masks(tracer, array, parts), leads)
+    selection = _Selection.of(tracer, array, _with_masks(array, parts), leads)
     if len(key) == 1 and _is_mask(key[0]) and key[0].ndim == array.ndim and isinstance(value, np.ndarray):
         array.dummy()[key[0].dummy()] = np.ones((1,) * value.ndim)  # NumPy takes at most a vector here
     selection.write(tracer, value)

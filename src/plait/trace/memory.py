@@ -13,7 +13,8 @@ from plait.trace.boxes import Box, Span, lengths, whole
 from plait.trace.contents import Contents
 from plait.trace.dispatch import NO_MUTATION, refuse
 from plait.trace.host import Term
-from plait.trace.patches import Patch, patched, reshaped
+from plait.trace.layout import undone
+from plait.trace.patches import Patch, patched, reshaped, transposed
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer
@@ -124,7 +125,7 @@ class Route:
     def values(self, boxed: Node) -> list[Node]:
         """From the value of the box, that before and after each node of the rest."""
         tracer = self.tracer
-        turned = _transposed(tracer, _reversed(tracer, boxed, self._steps), self._order)
+        turned = transposed(tracer, _reversed(tracer, boxed, self._steps), self._order)
         nodes = [reshaped(tracer, turned, self.shape)]
         for node in self.rest:
             nodes.append(tracer.emit(node.op, (nodes[-1],), node.shape, node.dtype))
@@ -140,7 +141,7 @@ class Route:
                 case ir.Reshape():
                     value = reshaped(tracer, value, self.rest[k - 1].shape if k else self.shape)
                 case ir.Transpose(order):
-                    value = _transposed(tracer, value, _undone(order))
+                    value = transposed(tracer, value, undone(order))
                 case ir.Slice(starts, steps):
                     apart = tuple(evaluate(by, {}) for by in steps)
                     box = tuple(map(Span.of, *map(tracer.assume.resolve_all, (starts, node.shape)), apart))
@@ -148,7 +149,7 @@ class Route:
                 case _:
                     raise refuse("a write goes through a view whose elements share memory", NO_MUTATION)
         value = reshaped(tracer, value, tuple(self.box[axis].length for axis in self._order))
-        return _reversed(tracer, _transposed(tracer, value, _undone(self._order)), self._steps)
+        return _reversed(tracer, transposed(tracer, value, undone(self._order)), self._steps)
 
     @property
     def fills_its_box(self) -> bool:
@@ -157,16 +158,6 @@ class Route:
 
 def _proper(shape: Shape) -> list[Size]:
     return [extent for extent in shape if extent != 1]
-
-
-def _undone(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(order.index, range(len(order))))
-
-
-def _transposed(tracer: Tracer, node: Node, order: tuple[int, ...]) -> Node:
-    if order == tuple(range(len(order))):
-        return node
-    return tracer.emit(ir.Transpose(order), (node,), tuple(node.shape[k] for k in order), node.dtype)
 
 
 def _reversed(tracer: Tracer, node: Node, steps: tuple[int, ...]) -> Node:

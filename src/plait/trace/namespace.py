@@ -17,7 +17,7 @@ from plait.trace.array import Traced
 from plait.trace.dispatch import CONVERTING, RULES, current, map_nested, named, nested, record
 from plait.trace.libraries import row_of
 from plait.trace.local import forward, present
-from plait.trace.number import Number
+from plait.trace.number import Number, is_traced
 
 _CONVERTING = CONVERTING | {np.asfortranarray}
 _BY_SHAPE = named("zeros empty ones full")
@@ -36,7 +36,7 @@ def _leaves(value: Any) -> list[Any]:
 
 def holds_traced(value: Any) -> bool:
     """Whether anything in it is known only at run time."""
-    return any(type(leaf) is Traced or type(leaf) is Number for leaf in _leaves(value))
+    return any(map(is_traced, _leaves(value)))
 
 
 def _joined(value: Any) -> Any:

@@ -133,6 +133,10 @@ class Number:
         return type(self.example), (pinned(self),)
 
 
+def is_traced(value: object) -> bool:
+    return type(value) in (Traced, Number)
+
+
 def of_size(tracer: Tracer, size: Size) -> int | Number:
     """An extent as the traced function sees it."""
     if isinstance(size := tracer.assume.resolve(size), int):

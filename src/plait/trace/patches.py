@@ -33,6 +33,12 @@ def reshaped(tracer: Tracer, node: Node, shape: Shape) -> Node:
     return node if node.shape == shape else tracer.emit(ir.Reshape(), (node,), shape, node.dtype)
 
 
+def transposed(tracer: Tracer, node: Node, order: tuple[int, ...]) -> Node:
+    if order == tuple(range(len(order))):
+        return node
+    return tracer.emit(ir.Transpose(order), (node,), tuple(node.shape[k] for k in order), node.dtype)
+
+
 def clipped(tracer: Tracer, patch: Patch, box: Box) -> Patch | None:
     """The part of a patch that lies in `box`, placed within that box."""
     if (both := common(tracer.assume, patch.box, box)) is None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from plait.base.dtypes import BOOL, F32, HALVES, DType
+from plait.base.dtypes import BOOL, DType, wide
 from plait.base.sizes import Size, dense_strides, product
 from plait.graph import ir
 from plait.graph.ir import Node
@@ -25,7 +25,7 @@ from plait.trace.assumptions import typical
 from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import apply, call_ufunc, fill, spell
 from plait.trace.number import pinned
-from plait.trace.reductions import into, wide
+from plait.trace.reductions import into
 from plait.trace.views import ravel, transpose, view_of
 from plait.trace.writes import target
 
@@ -137,8 +137,8 @@ def _contract(
 
 def _total(tracer: Tracer, node: Node, dtype: DType) -> Node:
     op = ir.Reduce("any" if dtype == BOOL else "sum", (len(node.shape) - 1,))
-    wide = tracer.cast(node, F32 if dtype in HALVES else dtype)
-    return tracer.cast(tracer.emit(op, (wide,), node.shape[:-1], wide.dtype), dtype)
+    terms = tracer.cast(node, wide(dtype))
+    return tracer.cast(tracer.emit(op, (terms,), node.shape[:-1], terms.dtype), dtype)
 
 
 def _placed(core: Labels, axes: Any, ndim: int) -> list[Hashable]:

@@ -17,7 +17,7 @@ from plait.trace import layout
 from plait.trace.array import Traced
 from plait.trace.assumptions import typical
 from plait.trace.dispatch import RULES, map_nested, nested, rule, unfused
-from plait.trace.number import Number, as_size, pinned
+from plait.trace.number import as_size, is_traced, pinned
 from plait.trace.views import view_of
 from plait.trace.writes import assigned
 
@@ -75,11 +75,7 @@ def tile(tracer: Tracer, A: Any, reps: Any) -> Traced:
 
 def _pairs(tracer: Tracer, values: Any, ndim: int) -> list[Any]:
     """A value for each end of each axis."""
-    table = (
-        RULES[np.array](tracer, values)
-        if any(type(x) in (Traced, Number) for x in nested(values))
-        else values
-    )
+    table = RULES[np.array](tracer, values) if any(map(is_traced, nested(values))) else values
     return [tuple(row) for row in np.broadcast_to(table, (ndim, 2))]
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, DType
+from plait.base.dtypes import BOOL, F32, F64, FLOATS, I64, DType, wide
 from plait.base.sizes import Shape, Size, dense_strides, product
 from plait.graph import ir
 from plait.graph.ir import Node
@@ -123,10 +123,6 @@ class Domain:
         return Traced(self.tracer, self.tracer.cast(node, dtype), strides, not shape)
 
 
-def wide(dtype: DType) -> DType:
-    return F32 if dtype in HALVES else dtype
-
-
 def into(tracer: Tracer, out: Any, result: Traced, exactly: bool = False) -> Traced:
     """The result of a call with `out=`. NumPy may keep a partial result there, so its dtype must hold one."""
     if out is not None:
@@ -138,10 +134,11 @@ def into(tracer: Tracer, out: Any, result: Traced, exactly: bool = False) -> Tra
     return deliver(tracer, out, result)
 
 
-def _working(dtype: Any, array: Traced, out: Any) -> Any:
-    """Without a `dtype`, NumPy computes in that of an output that holds the elements."""
-    widens = dtype is None and isinstance(out, np.ndarray) and np.can_cast(array.dtype, out.dtype)
-    return out.dtype if widens else dtype
+def working_dtype(ufunc: np.ufunc, dtype: Any, array: Traced, out: Any) -> Any:
+    """Without a `dtype`, NumPy reduces in what the elements and an output promote to."""
+    if dtype is not None or not isinstance(out, np.ndarray):
+        return dtype
+    return ufunc.resolve_dtypes((out.dtype, array.dtype, None), casting="unsafe", reduction=True)[0]
 
 
 def _fold(
@@ -156,7 +153,7 @@ def _fold(
     where: Any = True,
 ) -> Traced:
     ufunc, array, axis = _UFUNCS[name], tracer.lift(a), pinned(axis)
-    dtype = _working(dtype, array, out) if name in _ON_BOOL else dtype
+    dtype = working_dtype(ufunc, dtype, array, out)
     dtype = tracer.supported(ufunc.reduce(array.dummy(), axis, dtype).dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
     initial = given(initial, UNSET)
@@ -245,7 +242,7 @@ def mean(
     where: Any = True,
 ) -> Traced:
     array, axis = tracer.lift(a), pinned(axis)
-    dtype = _working(dtype, array, out) if array.dtype in FLOATS else dtype
+    dtype = working_dtype(np.add, dtype, array, out) if array.dtype in FLOATS else dtype
     result = tracer.supported(np.mean(array.dummy(), axis, dtype).dtype)
     domain = Domain.of(tracer, array, axis, keepdims, where)
     return into(tracer, out, domain.result(_mean(domain, result, dtype is not None), result))

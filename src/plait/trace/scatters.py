@@ -23,7 +23,7 @@ from plait.trace.indexing import along_axis, confined, integers, mode_name, take
 from plait.trace.keys import Selection, index_layout, select
 from plait.trace.memory import Scattered
 from plait.trace.number import pinned
-from plait.trace.patches import reshaped
+from plait.trace.patches import reshaped, transposed
 from plait.trace.rows import Row
 from plait.trace.views import ravel, window
 from plait.trace.writes import apart, assigned, store, target
@@ -34,10 +34,6 @@ if TYPE_CHECKING:
 _MOST_ELEMENTS = 8  # of constant indices that are assigned one by one
 
 
-def _transposed(tracer: Tracer, node: Node, order: tuple[int, ...]) -> Node:
-    return tracer.emit(ir.Transpose(order), (node,), tuple(node.shape[k] for k in order), node.dtype)
-
-
 @rule("put selected")
 def put_selected(selection: Selection, value: Node, ufunc: str | None = None, given: Any = None) -> None:
     """`value` broadcasts to the selection's shape. `given` is the array that it was made from, if any."""
@@ -46,7 +42,7 @@ def put_selected(selection: Selection, value: Node, ufunc: str | None = None, gi
     value = fill(tracer, value, selection.shape)
     walk = selection.order(given)
     rest = tuple(k for k in range(len(value.shape)) if not place <= k < place + rank)
-    rows = _transposed(tracer, value, (*[place + k for k in walk], *rest))
+    rows = transposed(tracer, value, (*[place + k for k in walk], *rest))
     rows = reshaped(tracer, rows, (product(picked), *rows.shape[rank:]))
     if ufunc is None and _as_slices(selection, rows, walk):
         return
@@ -57,7 +53,7 @@ def put_selected(selection: Selection, value: Node, ufunc: str | None = None, gi
     # The kernel wraps indices itself, so those that are in memory need no copy.
     positions |= {axis: at.node for axis, at in selection.indices.items() if isinstance(at, Traced)}
     flat = [
-        reshaped(tracer, _transposed(tracer, fill(tracer, at, picked), walk), rows.shape[:1])
+        reshaped(tracer, transposed(tracer, fill(tracer, at, picked), walk), rows.shape[:1])
         for at in positions.values()
     ]
     routine = ir.Scatter("scatter" if ufunc is None else f"{ufunc}.at", tuple(positions), ufunc)
@@ -173,7 +169,7 @@ def put_along_axis(tracer: Tracer, arr: Any, indices: Any, values: Any, axis: An
             raise ValueError("assignment destination is read-only")  # NumPy's flat copy is
         array = ravel(tracer, array)
     axis = normalize_axis_index(0 if axis is None else pinned(axis), array.ndim)
-    index = along_axis(tracer, array, indices, axis)
+    index = along_axis(tracer, array, indices)
     key = [
         index if k == axis else np.arange(operator.index(n)).reshape(-1, *[1] * (array.ndim - 1 - k))
         for k, n in enumerate(array.shape)

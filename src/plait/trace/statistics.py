@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from plait.base.dtypes import BOOL, F64
+from plait.base.dtypes import BOOL, F64, wide
 from plait.base.sizes import product
 from plait.trace.array import Traced
 from plait.trace.binding import Check
 from plait.trace.dispatch import RULES, rule
 from plait.trace.elementwise import same_shape
 from plait.trace.number import pinned
-from plait.trace.reductions import UNSET, Domain, given, into, wide
+from plait.trace.reductions import UNSET, Domain, given, into
 
 if TYPE_CHECKING:
     from plait.trace.tracer import Tracer

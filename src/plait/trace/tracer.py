@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.base.dtypes import SHORT_NAMES, DType
+from plait.base.dtypes import SHORT_NAMES, SUPPORTED, DType
 from plait.base.errors import TraceError
 from plait.base.sizes import MOST_AXES, Shape, Size, dense_strides, evaluate
 from plait.base.source import Line, user_line
@@ -24,18 +24,14 @@ from plait.trace.assumptions import Assumptions
 from plait.trace.binding import Check, Results, Trace, condition
 from plait.trace.changes import stores_of
 from plait.trace.constants import compact_copy, is_uniform
-from plait.trace.dispatch import NO_MUTATION, RULES, check_owner, map_nested, nested, refuse, thread
+from plait.trace.dispatch import NO_MUTATION, OUTSIDE, RULES, check_owner, map_nested, nested, refuse, thread
 from plait.trace.host import SIZES, Term
 from plait.trace.local import Local, present, traced
 from plait.trace.memory import Memory
-from plait.trace.number import Number, compute, of_size
+from plait.trace.number import Number, compute, of_size, pinned
 
 Operand: TypeAlias = Traced | Number | np.generic | int | float
 """Scalars stay as they are until an operation has chosen a dtype for them."""
-
-
-def is_traced(value: object) -> bool:
-    return type(value) in (Traced, Number)
 
 
 def _convert(value: Any, dtype: DType) -> Any:
@@ -64,6 +60,7 @@ class Tracer:
     most_operations = math.inf  # or MOST_OPERATIONS, where a user's loop could go on for ever
     sees_error_state = False  # whether NumPy's was reset for the trace, so that the function set the rest
     shorter = "Fuse the body of the loop, or some hundreds of its steps, and loop over that outside."
+    outside = OUTSIDE  # the remedy for what it cannot record
     present = staticmethod(present)
 
     def __init__(self) -> None:
@@ -73,6 +70,8 @@ class Tracer:
         self.changed: dict[Memory, None] = {}  # the arguments that were written, in order
         self.shortcuts: dict[Node, Node] = {}  # reads, and the written values that will take their place
         self.namespace: object = np  # what `x.__array_namespace__()` gives
+        self.original: Callable[[Any], Any] = pinned  # the real value for a kernel's constant
+        self.read_aside: list[tuple[int, list[Any]]] = []  # real arrays, after so many arguments had changed
         self.filters = list(warnings.filters)  # as they were before the function could change them
         self.recording = False
         self.refusal: TraceError | None = None
@@ -201,10 +200,7 @@ class Tracer:
 
     def supported(self, dtype: DType) -> DType:
         if dtype not in SHORT_NAMES:
-            raise refuse(
-                f"values of dtype {dtype} have no fused form",
-                "Fused code computes with bool, integers, float16, bfloat16, float32 and float64.",
-            )
+            raise refuse(f"values of dtype {dtype} have no fused form", SUPPORTED)
         return dtype
 
     def operand(self, value: Any) -> Operand:

@@ -198,10 +198,7 @@ def _stretch(tracer: Tracer, array: Traced, result: Traced, mask: Traced | None)
 def into(
     tracer: Tracer, ufunc: np.ufunc, method: str, inputs: Sequence[Any], out: Sequence[Any], **options: Any
 ) -> Any:
-    """A ufunc's call with `out=`, or with `where=`, which without an output leaves zeros."""
-    if method not in ("__call__", "outer"):
-        options["dtype"] = out[0].dtype if options.get("dtype") is None else options["dtype"]
-        return deliver(tracer, out[0], call_ufunc(tracer, ufunc, method, *inputs, **options))
+    """A ufunc's call or `outer` with `out=`, or with `where=`, which without an output leaves zeros."""
     arrays = [None if each is None else target(tracer, each, "output array") for each in out]
     mask, checks = _mask(tracer, options.pop("where", True)), len(tracer.checks)
     found = call_ufunc(tracer, ufunc, method, *inputs, **options)

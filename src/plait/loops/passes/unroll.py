@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from plait.base.sizes import Symbol
 from plait.loops.ir import Block, For, Statement, allocate, allocated, is_block, map_blocks
 from plait.loops.substitute import substitute
 
@@ -16,8 +17,7 @@ def unroll(block: Block) -> Block:
     for statement in block:
         match statement:
             case For(var, int(stop), kind, body) if stop == 1 or (kind == "unroll" and stop <= MAX_TRIPS):
-                buffers, body = allocated(unroll(body))
-                result += allocate(buffers, tuple(s for i in range(stop) for s in substitute(body, {var: i})))
+                result += iterations(var, stop, unroll(body))
             case For(kind=kind, body=body):
                 result.append(
                     replace(statement, kind=kind if is_block(kind) else "serial", body=unroll(body))
@@ -25,3 +25,9 @@ def unroll(block: Block) -> Block:
             case _:
                 result.append(map_blocks(statement, unroll))
     return tuple(result)
+
+
+def iterations(var: Symbol, trips: int, body: Block) -> Block:
+    """`body` for one value of `var` after another. They share the buffers that span it."""
+    buffers, body = allocated(body)
+    return allocate(buffers, tuple(s for i in range(trips) for s in substitute(body, {var: i})))
