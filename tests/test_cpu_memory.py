@@ -14,7 +14,7 @@ from plait.loops.ir import Allocate, Kernel, Store
 
 COUNT, STRIDE = Symbol("count", None), Symbol("stride", None)
 STRIDES = (1, -1, 2, 3, -2, 4, 7, -9, "symbol", "vector", 0)
-MASKS = ("none", "prefix", "three", "suffix", "data", "one lane")
+MASKS = ("none", "prefix", "three", "suffix", "data", "one lane", "three if")
 
 
 @pytest.fixture(params=[16, 32, 64], autouse=True)
@@ -41,6 +41,7 @@ def access_kernel(dtype, lanes, stride, mask_kind):
         "suffix": holds(COUNT.size - lanes, 1, lanes),
         "data": load(flags, dense),
         "one lane": holds(COUNT.size - 1),
+        "three if": holds(COUNT.size - 1) & holds(2, -1, lanes),  # whole registers are known to be off
     }[mask_kind]
     body = [Store(loaded, dense, load(source, at, mask))]
     if stride != 0:
@@ -59,6 +60,7 @@ def check_access(run, dtype, lanes, stride, mask_kind):
             "suffix": lane >= lanes - count,
             "data": rng.random(lanes) < count / lanes,
             "one lane": np.full(lanes, count > 0),
+            "three if": (lane < 3) & (count > 0),
         }[mask_kind]
         places = rng.permutation(3 * lanes)[:lanes] if stride == "vector" else lane * step
         start = -min(places[active], default=0)
@@ -76,7 +78,7 @@ def check_access(run, dtype, lanes, stride, mask_kind):
         assert target.tolist() == expected_store.tolist(), case
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [(BOOL, 32), (BF16, 1), (F32, 32), (F64, 5)], ids=str)
+@pytest.mark.parametrize(("dtype", "lanes"), [(BOOL, 32), (BF16, 1), (F32, 32), (F64, 5), (I64, 8)], ids=str)
 def test_accesses_touch_only_their_active_lanes(dtype, lanes):
     for stride, mask_kind in itertools.product(STRIDES, MASKS):
         check_access(

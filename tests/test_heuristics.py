@@ -64,6 +64,7 @@ ONE_KERNEL = {
     "inner and outer axes": (lambda x: x.sum((0, 2)), [(30, 3, 4001)]),
     "whole array": (lambda x: (x.min(), x.sum(), x.argmax()), [(700, 701)]),
     "nested reductions": (lambda p, c: ((p[:, None] - c) ** 2).sum(-1).min(-1), [(3001, 8), (50, 8)]),
+    "small matrices": (lambda a, b: a @ b + a.mT, [(20_001, 3, 3)] * 2),
     "rows of 3": (softmax, [(50_001, 3)]),
     "rows of 50": (softmax, [(3000, 50)]),
     "rows of 1000": (softmax, [(300, 1000)]),
@@ -93,6 +94,62 @@ def test_one_vectorised_threaded_kernel(name, width, monkeypatch):
     expected = function(*[x.astype(np.float64) for x in arguments])
     for got, wanted in zip(listed(program(*arguments)), listed(expected), strict=True):
         assert_allclose(got, wanted, rtol=0, atol=1e-6 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("width", ["16", "32", "64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a * b.T).sum(0),
+        lambda a, b: (a * a * b.T).sum(1),
+        lambda a, b: ((a - b.T) ** 2).sum(),
+        lambda a, b: (a - b.T).max(1),
+        lambda a, b: (a * b.T).sum(1) / (b * b).sum(0),
+        lambda a, b: (a * a * b.T).sum(1)[:256] + a.sum(0)[:256],
+        lambda a, b: softmax(a + b.T),
+        lambda a, b: normalise(a + b.T, 0),
+    ],
+)
+def test_reductions_do_not_gather_an_operand_that_lies_across_them(function, width, monkeypatch):
+    monkeypatch.setenv("PLAIT_VECTOR_BYTES", width)
+    fused = strict(function)
+    for rows, columns in (512, 256), (531, 270), (529, 275):
+        a, b = arrays([(rows, columns), (columns, rows)])
+        expected = function(a.astype(np.float64), b.astype(np.float64))
+        assert_allclose(fused(a, b), expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+    for rows, columns in (512, 256), (512, 512):
+        loops = strict(function).compile(*arrays([(rows, columns), (columns, rows)])).source("loops")
+        assert set(re.findall(r"v[01]\[ramp\([^\]]*, (\d+), \d+\)\]", loops)) == {"1"}
+
+
+@pytest.mark.parametrize("shape", [(531, 270), (300, 300)])
+def test_an_array_that_is_reduced_as_it_is_and_transposed_is_read_once(shape):
+    def cosine(a, b):
+        return (a * b.T).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(0))
+
+    a, b = arrays([shape, shape[::-1]])
+    program = strict(cosine).compile(a, b)
+    assert len(program.kernels) == 1
+    assert_allclose(program(a, b), cosine(a.astype(np.float64), b.astype(np.float64)), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "fetched"),
+    [
+        (lambda a, b: a + b, [(600, 501), (501,)], ["load", "store"]),
+        (lambda a: a[2:] + a[1:-1] + a[:-2], [(600, 501)], ["load", "store"]),
+        (lambda a: a.sum(), [(600, 501)], ["load"]),
+        (lambda a: a[:, :100] * 2, [(600, 501)], []),
+        (lambda a: a * 2, [(60, 501)], []),
+    ],
+)
+def test_only_long_runs_of_memory_are_prefetched(function, shapes, fetched):
+    arguments = arrays(shapes)
+    program = strict(function).compile(*arguments)
+    writes = re.findall(r"call void @llvm.prefetch.p0\(ptr \S+, i32 (\d)", program.source("llvm"))
+    assert [("load", "store")[int(write)] for write in sorted(set(writes))] == fetched
+    assert writes.count("0") <= 4, "one run of loads, of four lines a step at most"
+    assert_allclose(program(*arguments), function(*arguments), rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)
@@ -183,6 +240,15 @@ def test_dividing_by_a_norm_keeps_special_values(special):
         assert_allclose(strict(unit)(x), unit(x), rtol=3e-7)
 
 
+@pytest.mark.parametrize("function", [softmax, normalise])
+@pytest.mark.parametrize("shape", [(4003, 10), (7, 3, 97, 50)])
+def test_brief_rows_go_through_each_pass_together(function, shape):
+    (x,) = arrays([shape])
+    program = strict(function).compile(x)
+    assert len(re.findall(r"for i\d+ in range\(min\(.*, 8\)\)", program.source("loops"))) >= 3
+    assert_allclose(program(x), function(x.astype(np.float64)), rtol=0, atol=2e-6)
+
+
 def test_only_large_outputs_are_streamed():
     fused = strict(lambda x: x + 1)
     assert "!nontemporal" not in fused.compile(plait.Spec((100_000,), "float32")).source("llvm")
@@ -190,6 +256,10 @@ def test_only_large_outputs_are_streamed():
     program = fused.compile(x)
     assert re.search(r"movnt|stnp", program.source("asm"))
     assert_array_equal(program(x), x + 1)
+    pixels, colour = x[:7_999_998].reshape(-1, 3), np.float32([1, 2, 3])
+    program = strict(lambda a: a * colour).compile(pixels)
+    assert re.search(r"movnt|stnp", program.source("asm"))
+    assert_array_equal(program(pixels), pixels * colour)
 
 
 def test_explain_says_why_it_cut():

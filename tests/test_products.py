@@ -90,7 +90,8 @@ def test_neighbours_join_one_gemm(fn):
         (lambda x, w, b: (h := x % 2, h @ w, (h @ w).sum(0)), "plain GEMM plain"),
         (lambda x, w, b: np.maximum(w @ b, 0), "plain"),
         (lambda x, w, b: x[..., :3] @ w[:3] + b, "plain"),
-        (lambda x, w, b: x.reshape(-1, 4, 6) @ x.reshape(-1, 6, 4), "plain"),
+        (lambda x, w, b: x.reshape(-1, 4, 4) @ x.reshape(-1, 4, 4), "plain"),
+        (lambda x, w, b: x.reshape(-1, 4, 6) @ x.reshape(-1, 6, 4), "GEMM" if COMPILED == "cpu" else "plain"),
         (lambda x, w, b: x.astype("i1") * 50 @ w.astype("i1"), "GEMM"),
         (lambda x, w, b: (x > 2) @ (w > 2), "plain"),
         (lambda x, w, b: x @ np.ones_like(w), "plain"),
@@ -99,6 +100,17 @@ def test_neighbours_join_one_gemm(fn):
 def test_where_the_cuts_are(fn, steps):
     assert methods(fn, X, W, BIAS) == steps.split()
     assert_same(strict(fn)(X, W, BIAS), fn(X, W, BIAS))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i4"])
+def test_batches_of_small_matrices(dtype):
+    """Later shapes meet the general kernels of earlier ones."""
+    product = strict(lambda a, b: a @ b - a[..., :1])
+    for at_end, (m, k, n) in enumerate(
+        [(7, 9, 5), (6, 11, 7), (8, 8, 8), (5, 5, 5), (20, 64, 33), (47, 4, 17)]
+    ):
+        a, b = (guarded(whole(30, *shape, dtype=dtype), at_end % 2) for shape in ((m, k), (k, n)))
+        assert_same(product(a, b), a @ b - a[..., :1])
 
 
 def test_gelu_and_a_residual_in_the_epilogue():
@@ -274,7 +286,8 @@ LARGE = whole(1100, 2100)
         (lambda x: x[:256, :256] @ x[:256, :256].T, "GEMM"),
         (lambda x: x[:256] @ x[:256].T + 1, "GEMM"),
         (lambda x: x[:1, :1100] @ x, "gemv"),
-        (lambda x: x @ np.sign((x[:, 0] % 2) @ x) * 2, "plain gemv plain gemv plain"),
+        (lambda x: np.sign((x[:, 0] % 2) @ x)[:1100] @ x * 2, "plain gemv plain gemv plain"),
+        (lambda x: x[1:] @ x[0], "plain"),
         (lambda x: np.sign(x @ x[0]) @ x, "plain"),
         (lambda x: (y := x.reshape(-1, 275)).T @ y, "syrk"),
         (lambda x: (x @ x[0], x.sum(1)), "plain"),

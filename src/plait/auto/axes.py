@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from plait.auto.anchors import elements
-from plait.auto.groups import Run
-from plait.auto.segment import ENOUGH_TASKS
+from plait.auto.groups import ENOUGH_TASKS, Run
 from plait.auto.spaces import Factor
 from plait.loops.ir import Kind
 from plait.schedule.axes import Origin

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 from plait.auto.anchors import SMALL, elements, guess
 from plait.auto.products import LARGE_MATRIX, Fused
@@ -13,7 +12,7 @@ from plait.auto.windows import Order, Reader, Storage, Window, axis_symbols
 from plait.base.dtypes import F32, F64
 from plait.base.sizes import Shape, Symbol, at_most, dense_strides, symbols
 from plait.graph.indexing import Element, domain, operands
-from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, View, strides_of
+from plait.graph.ir import Call, Contract, Graph, Input, Library, Node, Output, View
 from plait.runtime import blas
 
 # The least sizes at which OpenBLAS is faster. NumPy mirrors syrk's triangle on one thread: short sums lose.
@@ -67,14 +66,7 @@ def leaves_cores_to_blas(storage: Storage) -> bool:
         )
 
     copies = [node for node in storage.returned if isinstance(node.op, View)]
-    light = all(map(is_light, storage.graph.nodes)) and all(elements(node.shape) <= SMALL for node in copies)
-    return light and not _one_pass_serves(list(filter(None, calls.values())))
-
-
-def _one_pass_serves(calls: Sequence[Fused]) -> bool:
-    """Whether a matrix is read by rows and then by columns, as in `a.T @ (a @ x)`: a kernel reads it once."""
-    reads = [(call.reads[0].node, strides_of(call.fusion.inputs[0])) for call in calls if call.reads[1:]]
-    return any(x is y and p[1] == 1 and p == q[::-1] for (x, p), (y, q) in pairwise(reads))
+    return all(map(is_light, storage.graph.nodes)) and all(elements(node.shape) <= SMALL for node in copies)
 
 
 def as_blas_call(storage: Storage, node: Node) -> Fused | None:
@@ -95,10 +87,10 @@ def as_blas_call(storage: Storage, node: Node) -> Fused | None:
         return None
     inputs: list[tuple[Window, Shape, Shape]] = [(a, (rows, terms), strides)]
     if len(loops) == 1:
-        if min(rows, terms) < _GEMV_SIDE or rows * terms < LARGE_MATRIX or b.strides[k] != 1:
+        if along == 1 or min(rows, terms) < _GEMV_SIDE or rows * terms < LARGE_MATRIX or b.strides[k] != 1:
             return None
         inputs.append((b, (terms,), (1,)))
-        name, reason = "BLAS gemv", "it streams a large matrix past a vector faster"
+        name, reason = "BLAS gemv", "it adds up the rows of a large matrix faster"
     else:
         j = loops[1]
         mirrored = (b.node, b.offset, b.strides[j], b.strides[k], j.limit) == (

@@ -14,8 +14,11 @@ from plait.auto.spaces import Access, Factor, Space, distance
 from plait.base.sizes import Size, linear, product
 from plait.graph.ir import Node, Reduce
 
+ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 SHORT = 8  # a loop of at most this extent would leave most of a vector idle
+MOST_COPIES = 64  # of a body whose short loops are written out: enough for a product of 4 by 4 matrices
 _FOLDED_ROWS = 64
+_TURNED_ROWS = 128  # fewer are faster to reduce apart, each along its own memory
 _MARGIN = 32  # a read for at most one in so many iterations is rare
 
 Link: TypeAlias = dict[Node, Factor]
@@ -44,6 +47,10 @@ class Run:
     def reduced(self) -> bool:
         return next(iter(self.links[0].values())).reduced
 
+    def is_short_inside(self, vector: Run | None) -> bool:
+        """Whether it is short, and lies in memory between the lanes of vectors that run along `vector`."""
+        return vector is not None and self.length <= SHORT and self.distance < vector.distance
+
 
 def volume(runs: Iterable[Run]) -> int:
     return math.prod(run.length for run in runs)
@@ -66,7 +73,7 @@ class Group:
         for link in self.links if all(not f.reduced for r in reads for f in self.factors(r.node)) else ():
             found = {self.members[read.node].along(link[read.node], read.point) for read in reads}
             if twin is not None:
-                found = {space.factors[twin.factors.index(link[twin.node])].symbol.size}
+                found = {twin[1][link[twin[0]]].symbol.size}
             for factor in space.factors:
                 if factor.extent == next(iter(link.values())).extent and found == {factor.symbol.size}:
                     links.append(link | {space.node: factor})
@@ -108,9 +115,7 @@ class Group:
         return self._without_links_inside(self.vector if short and not self.folds else None)
 
     def _without_links_inside(self, vector: Run | None) -> Group:
-        short = [
-            run for run in self.shared if vector and run.length <= SHORT and run.distance < vector.distance
-        ]
+        short = [run for run in self.shared if run.is_short_inside(vector)]
         dropped = {id(link) for run in short for link in run.links}
         return (
             Group(self.members, tuple(link for link in self.links if id(link) not in dropped))
@@ -118,10 +123,15 @@ class Group:
             else self
         )
 
-    def twin(self, space: Space) -> Space | None:
-        """A member whose loops an unrelated anchor could follow."""
-        extents = [factor.extent for factor in space.factors]
-        return next((m for m in self.members.values() if [f.extent for f in m.factors] == extents), None)
+    def twin(self, space: Space) -> tuple[Node, dict[Factor, Factor]] | None:
+        """A member whose loops an unrelated anchor could follow, and the anchor's factor for each of them."""
+        for member in self.members.values():
+            if pairs := _same_walk(member, space):
+                return member.node, pairs
+        for member in self.members.values():
+            if [f.extent for f in member.factors] == [f.extent for f in space.factors]:
+                return member.node, dict(zip(member.factors, space.factors, strict=True))
+        return None
 
     @cached_property
     def cost(self) -> int:
@@ -194,6 +204,21 @@ class Group:
                 if step is None or access.stride(first) != step * second.extent:
                     return False
         return True
+
+
+def _same_walk(member: Space, space: Space) -> dict[Factor, Factor] | None:
+    """Their factors in pairs, if `space` reduces one array just as `member` does through a transpose."""
+    if len(space.reads) != 1 or not isinstance(space.node.op, Reduce):
+        return None
+    if elements(space.node.shape) < _TURNED_ROWS:
+        return None
+    own = space.accesses[0]
+    loops = {(own.stride(f), f.extent, f.reduced): f for f in space.factors}
+    for access in (access for access in member.accesses if access.node is own.node):
+        theirs = {(access.stride(f), f.extent, f.reduced): f for f in member.factors}
+        if theirs.keys() == loops.keys() and len(member.factors) == len(space.factors) == len(loops):
+            return {factor: loops[key] for key, factor in theirs.items()}
+    return None
 
 
 def _stays_linear(guard: Size, first: Factor, second: Factor) -> bool:

@@ -12,13 +12,13 @@ from collections.abc import Hashable
 from functools import reduce
 from itertools import repeat
 
-from plait.auto.anchors import KERNEL_COST, choose_anchors
+from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors
 from plait.auto.axes import Axes
-from plait.auto.groups import SHORT, Group, Run, vector_run, volume
+from plait.auto.groups import ENOUGH_TASKS, MOST_COPIES, SHORT, Group, Run, vector_run, volume
 from plait.auto.lookahead import ROWS, load_ahead, rows_to_load_ahead
-from plait.auto.segment import ENOUGH_TASKS
 from plait.auto.spaces import build_spaces
 from plait.auto.tiling import CACHE_BYTES, CHAIN, Tiling, choose_tiling, is_streamed
+from plait.auto.turning import SIDE, rows_to_turn, turn, turned_inputs, turned_loop
 from plait.cpu.target import Target
 from plait.graph.indexing import computation, domain
 from plait.graph.ir import Graph, Node, Reduce
@@ -30,6 +30,7 @@ _ROW_BUFFER_COST = 6  # of writing a value to a buffer in the cache and reading 
 _BLOCKS = 32  # the parts of a reduction that threads share; fixed, so that their number changes no bit
 _TRANSPOSED_TILE = (32, 4)  # in squares that are transposed in registers
 _SHORT_ROW = 4  # vectors
+_BRIEF_ROW, _ABREAST = 128, 8  # each pass takes that many of such rows, whose chains of latencies overlap
 _MOST_GROUPED = 4  # reductions whose accumulators fit in the registers together
 
 
@@ -50,7 +51,10 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
     # A row that is kept for later passes is computed within the first, so that loads overlap arithmetic.
     rows = [n for n, runs in group.private.items() if volume(runs) > SHORT and not isinstance(n.op, Reduce)]
     interleaved = [s[node] for node in rows if s[node].consumers]
-    ahead = rows_to_load_ahead(fusion, group, tiling) if pipelined else []
+    turned = turned_inputs(group) if tiling.outer else []
+    ahead = rows_to_load_ahead(fusion, group, tiling) if pipelined and not turned else []
+    together = rows_to_turn(group, turned, CACHE_BYTES) if turned else ROWS * bool(ahead)
+    abreast = not together and _has_brief_rows(group, tiling)
     position = 0
     blocks: list[tuple[Node, int]] = []  # reductions over blocks of rows, and the position of these
     for batch in batches_of(group):
@@ -58,14 +62,21 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
             s.group_reductions(s[node] for node in batch)
         if group.members[batch[0]].size:
             member = _Member(Axes(s[batch[0]]), batch, group, tiling)
-            member.schedule(alike=bool(interleaved), pipelined=bool(ahead))
+            member.schedule(alike=bool(interleaved), rows=_ABREAST if abreast else together)
             position = len(member.shared)
             if tiling.ahead and member.welford and member.chain:
                 blocks.append((batch[0], position + len(member.kept) + len(member.folded)))
     # Adding a stage is cheap only before any has a position.
     caches = [(s[node].cache_after(), position, True) for node in ahead]
     caches += [(s[n.args[0]].cache_after(s[n].producers[:1]), inside, False) for n, inside in blocks]
-    s.inline_most()
+    squares = [s[node].cache_after() for node in turned]
+    if abreast:
+        for node in reversed(s.flow.stages()):
+            s[node].inline_at(position - 1 if node in group.members else -1, best_effort=True)
+    else:
+        s.inline_most()
+    for cache in squares:
+        turn(s, cache, position - 1, tiling.widest)
     for stage in interleaved:
         if stage.store_position < len(stage.axes):
             stage.compute_with(-1, best_effort=True)
@@ -82,6 +93,13 @@ def auto_schedule(fusion: Graph, target: Target, *, pipelined: bool = True) -> S
 def group_of(fusion: Graph, *store_cost: int) -> Group:
     first, *rest = build_spaces(fusion, choose_anchors(fusion, *store_cost))[0].values()
     return reduce(Group.adding, rest, Group.of(first)).without_short_links()
+
+
+def _has_brief_rows(group: Group, tiling: Tiling) -> bool:
+    """Whether each pass over a row would mostly wait for the result of the pass before."""
+    if not tiling.outer or group.vector or group.folds or group.passes < 2 or group.largest.size <= SMALL:
+        return False
+    return volume(group.private[group.largest.node]) <= min(_BRIEF_ROW, _SHORT_ROW * tiling.widest)
 
 
 def _row_bytes(group: Group, tiling: Tiling) -> int:
@@ -120,11 +138,12 @@ class _Member:
         # Short loops that lie inside the vector in memory stay next to it, where unrolling lets the
         # passes read whole rows and transpose them in registers.
         own = private if any(group.private.values()) else group.shared
-        self.short = [run for run in own if vector and run.distance < vector.distance and run.length <= SHORT]
+        self.short = [run for run in own if run.is_short_inside(vector)]
         others = [run for run in runs if run is not vector and run not in self.short]
         self.shared = [self.axis[run] for run in others if run in group.shared]
         self.kept = [self.axis[run] for run in others if run in private and not run.reduced]
         self.folded = [self.axis[run] for run in others if run in private and run.reduced]
+        self.turned = turned_loop(group, node)
         self.middle: list[Origin] = []  # the vectors of a tile
         self.chain: list[Origin] = []  # the innermost part of the outer loops
         self.unrolled = [self.axis[run] for run in self.short]
@@ -134,10 +153,10 @@ class _Member:
     def loops(self) -> list[Origin]:
         return [*self.shared, *self.kept, *self.folded, *self.middle, *self.chain, *self.unrolled, *self.lane]
 
-    def schedule(self, *, alike: bool, pipelined: bool) -> None:
+    def schedule(self, *, alike: bool, rows: int) -> None:
         """With `alike`, it splits its loops as a sum would, so that it can share them with one.
 
-        If it is `pipelined`, its innermost shared loop is serial.
+        Unless `rows` is 0, its innermost shared loop is serial and that long.
         """
         axes, tiling = self.axes, self.tiling
         if self.vector is not None:
@@ -145,7 +164,7 @@ class _Member:
         if alike and not self.folded and not any(map(axes.reduced, self.unrolled)):
             self.kept, self.folded = [], self.kept
         across = not tiling.outer and bool(self.folded) and axes.volume(self.kept) < ENOUGH_TASKS
-        steps = self.split_chain() if self.drifts or across or alike else []
+        steps = self.split_chain() if self.drifts or across or alike or self.turned else []
         axes.order(self.loops)
         if self.group.folds:  # each part of the rows has its own sums across them
             chunks, row = axes.split(axes.merge(self.shared), CHAIN)
@@ -154,14 +173,14 @@ class _Member:
         elif across:
             self.folded = [*axes.split(axes.merge(self.folded), _BLOCKS, inner=False)]
             axes.share(self.folded[:1])
-        elif pipelined:
-            self.shared[-1:] = axes.split(self.shared[-1], ROWS)
+        elif rows:
+            self.shared[-1:] = axes.split(self.shared[-1], rows)
             self.shared[:-1] = axes.share(self.shared[:-1])
         else:
             axes.share(self.shared if tiling.outer else self.kept)
         axes.mark(self.lane, ["vector"])
         copies = volume(self.short)
-        if tiling.unroll and copies <= 2 * SHORT and copies * self.group.cost <= KERNEL_COST:
+        if tiling.unroll and copies <= MOST_COPIES and copies * self.group.cost <= KERNEL_COST:
             axes.mark(
                 self.unrolled + self.chain * (self.welford and copies == 1 and not tiling.ahead),
                 repeat("unroll"),
@@ -206,6 +225,11 @@ class _Member:
     def split_chain(self) -> list[Origin]:
         """Cut a short chain off the innermost reduced loop."""
         short = [origin for origin in self.unrolled if self.axes.reduced(origin)]
+        if self.turned:
+            loops = self.folded if (side := self.axis[self.turned]) in self.folded else self.kept
+            loops[loops.index(side)], *self.chain = self.axes.split(side, SIDE)
+            self.axes.mark(self.chain, ["unroll"])
+            return self.chain
         if self.folded:
             if streams := self.tiling.streams:
                 *self.chain, self.folded[-1] = self.axes.split(self.folded[-1], streams, inner=False)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from plait.auto.anchors import elements, guess
-from plait.base.dtypes import F32, FLOATS, HALVES, DType
+from plait.auto.expanding import expanded
+from plait.base.dtypes import FLOATS, DType, wide
 from plait.base.sizes import Size, cdiv
 from plait.cuda.target import Gpu
 from plait.graph.ir import (
@@ -22,7 +21,6 @@ from plait.graph.ir import (
     Slice,
 )
 from plait.graph.reductions import SCANS
-from plait.graph.rewrites import simplify
 from plait.loops.expr import const
 
 _BLOCK = 256
@@ -32,12 +30,7 @@ _ROWS = 128  # for each processor: fewer threads cannot keep the memory busy
 def split_long_scans(graph: Graph, gpu: Gpu) -> Graph:
     if not any(_is_long(node, gpu) for node in graph.nodes):
         return graph
-    new: dict[Node, Node] = {}
-    nodes: list[Node] = []
-    for old in graph.nodes:
-        nodes += _in_blocks(replace(old, args=tuple(new[arg] for arg in old.args)), gpu)
-        new[old] = nodes[-1]
-    return simplify(replace(graph.rebuilt(new), nodes=tuple(nodes)))
+    return expanded(graph, lambda old, node, new: _in_blocks(node, gpu))
 
 
 def _is_long(node: Node, gpu: Gpu) -> bool:
@@ -55,9 +48,9 @@ def _in_blocks(node: Node, gpu: Gpu) -> list[Node]:
     assert isinstance(node.op, Scan)
     name, axis, made = node.op.name, node.op.axis, list[Node]()
     before, length, after = node.shape[:axis], node.shape[axis], node.shape[axis + 1 :]
-    wide, blocks = F32 if node.dtype in HALVES else node.dtype, cdiv(length, _BLOCK)
+    working, blocks = wide(node.dtype), cdiv(length, _BLOCK)
 
-    def emit(op: Operation, args: tuple[Node, ...], *middle: Size, dtype: DType = wide) -> Node:
+    def emit(op: Operation, args: tuple[Node, ...], *middle: Size, dtype: DType = working) -> Node:
         made.extend(_in_blocks(Node(op, args, (*before, *middle, *after), dtype, node.line), gpu))
         return made[-1]
 
@@ -65,9 +58,8 @@ def _in_blocks(node: Node, gpu: Gpu) -> list[Node]:
         starts = (*[0] * len(before), *starts, *[0] * len(after))
         return emit(Slice(starts, (1,) * len(starts)), (x,), *middle)
 
-    made.append(
-        neutral := Node(Constant.of(const(SCANS[name](wide), wide).value, wide), (), (), wide, node.line)
-    )
+    start = Constant.of(const(SCANS[name](working), working).value, working)
+    made.append(neutral := Node(start, (), (), working, node.line))
     padding = emit(Broadcast(), (neutral,), blocks * _BLOCK - length)
     padded = emit(Concat(axis), (emit(Cast(), node.args, length), padding), blocks * _BLOCK)
     own = emit(Scan(name, axis + 1), (emit(Reshape(), (padded,), blocks, _BLOCK),), blocks, _BLOCK)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
 
 from plait.auto.anchors import elements, guess
+from plait.auto.expanding import expanded
 from plait.auto.softmax import weighted_sum
 from plait.auto.windows import axis_symbols
-from plait.base.dtypes import F32, FLOATS, HALVES, DType
+from plait.base.dtypes import FLOATS, DType, wide
 from plait.base.sizes import Shape, symbols
 from plait.cuda.target import Gpu
 from plait.graph.indexing import Element
 from plait.graph.ir import Cast, Contract, Graph, Map, Node, Operation, Reduce, Reshape, Slice, Transpose
-from plait.graph.rewrites import multiply_and_sum, simplify
+from plait.graph.rewrites import multiply_and_sum
 
 _PARTS = 16  # fixed, so that the number of threads changes no bit
 _LONG = 8192
@@ -27,13 +28,11 @@ def split_long_sums(graph: Graph, gpu: Gpu | None) -> Graph:
     quotients = [node for node in graph.nodes if node.op in (Map("divide"), Map("multiply"))]
     found = [weighted_sum(Element(node, axis_symbols(node.shape)[1])) for node in roots + quotients]
     long = set(roots) - {weighted.product for weighted in found if weighted}  # attention stays whole
-    new: dict[Node, Node] = {}
-    nodes: list[Node] = []
-    for old in graph.nodes:
-        node = replace(old, args=tuple(new[arg] for arg in old.args))
-        nodes += _in_parts(node, _count_parts(node, gpu)) if old in long else [node]
-        new[old] = nodes[-1]
-    return simplify(replace(graph.rebuilt(new), nodes=tuple(nodes)))
+
+    def rule(old: Node, node: Node, new: Mapping[Node, Node]) -> list[Node]:
+        return _in_parts(node, _count_parts(node, gpu)) if old in long else [node]
+
+    return expanded(graph, rule)
 
 
 def _is_long(node: Node) -> bool:
@@ -54,9 +53,9 @@ def _count_parts(node: Node, gpu: Gpu | None) -> int:
 def _in_parts(node: Node, count: int) -> list[Node]:
     """The nodes for a batch of shorter products, their sum, and the few terms that are left over."""
     made: list[Node] = []
-    wide = F32 if node.dtype in HALVES else node.dtype
+    working = wide(node.dtype)
 
-    def emit(op: Operation, args: tuple[Node, ...], shape: Shape, dtype: DType = wide) -> Node:
+    def emit(op: Operation, args: tuple[Node, ...], shape: Shape, dtype: DType = working) -> Node:
         made.append(Node(op, args, shape, dtype, node.line))
         return made[-1]
 
@@ -75,6 +74,6 @@ def _in_parts(node: Node, count: int) -> list[Node]:
     total = emit(Reduce("sum", (0,)), (partial,), node.shape)
     if rest:
         a, b = (terms(x, length * count, rest) for x in factors)
-        total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, wide, emit)), node.shape)
+        total = emit(Map("add"), (total, multiply_and_sum(a, b, node.shape, working, emit)), node.shape)
     emit(Cast(), (total,), node.shape, node.dtype)
     return made

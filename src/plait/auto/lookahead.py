@@ -7,8 +7,7 @@ hardware's prefetchers cannot know what comes next.
 from __future__ import annotations
 
 from plait.auto.anchors import elements
-from plait.auto.groups import Group, volume
-from plait.auto.segment import ENOUGH_TASKS
+from plait.auto.groups import ENOUGH_TASKS, Group, volume
 from plait.auto.tiling import CACHE_BYTES, Tiling
 from plait.base.sizes import dense_strides
 from plait.graph.ir import Graph, Input, Node

@@ -7,27 +7,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from plait.auto.expanding import expanded
 from plait.base.dtypes import F32, HALVES
 from plait.graph.ir import Cast, Contract, Graph, Node, View
-from plait.graph.rewrites import simplify
 
 
 def narrow_factors(graph: Graph) -> Graph:
     """Their terms are exact in float32 either way."""
-    new: dict[Node, Node] = {}
-    nodes: list[Node] = []
-    for old in graph.nodes:
-        args = tuple(new[arg] for arg in old.args)
-        if isinstance(old.op, Contract) and old.dtype == F32:
-            a, b = map(_unwidened, args)
-            if a and b and a[0].dtype == b[0].dtype:
-                nodes += [*a[1:], *b[1:]]
-                args = a[-1], b[-1]
-        nodes.append(replace(old, args=args))
-        new[old] = nodes[-1]
-    if not any(isinstance(node.op, Contract) and node.args[0].dtype != node.dtype for node in nodes):
+    if not any(map(_narrow_factors, graph.nodes)):
         return graph
-    return simplify(replace(graph.rebuilt(new), nodes=tuple(nodes)))
+    return expanded(graph, lambda old, node, new: _narrowed(node))
+
+
+def _narrowed(node: Node) -> list[Node]:
+    if (factors := _narrow_factors(node)) is None:
+        return [node]
+    a, b = factors
+    return [*a[1:], *b[1:], replace(node, args=(a[-1], b[-1]))]
+
+
+def _narrow_factors(node: Node) -> tuple[list[Node], list[Node]] | None:
+    if not isinstance(node.op, Contract) or node.dtype != F32:
+        return None
+    a, b = map(_unwidened, node.args)
+    return (a, b) if a and b and a[0].dtype == b[0].dtype else None
 
 
 def _unwidened(factor: Node) -> list[Node]:

@@ -48,7 +48,7 @@ def partition(graph: Graph, gpu: Gpu | None = None) -> Partition:
         return Partition(graph, graph.inputs, tuple(orders), tuple(segment(graph, gpu=gpu)), orders)
     graph = graph if gpu is None else narrow_factors(graph)
     uses_blas = gpu is None and leaves_cores_to_blas(Storage(graph))
-    finder = _Finder(graph := graph if uses_blas else split_long_sums(graph, gpu), uses_blas)
+    finder = _Finder(graph := graph if uses_blas else split_long_sums(graph, gpu), uses_blas, gpu is not None)
     storage, tasks = finder.storage, finder.tasks
     results = [node for task in tasks for node in task.outputs]
     stored = [node for node in storage.orders if node not in storage.results and node not in graph.inputs]
@@ -105,10 +105,10 @@ def _remainder(storage: Storage, results: list[Node], stored: list[Node], update
 class _Finder:
     """Finds the tasks, in the order written. What follows several of them goes with the last."""
 
-    def __init__(self, graph: Graph, uses_blas: bool) -> None:
+    def __init__(self, graph: Graph, uses_blas: bool, on_gpu: bool) -> None:
         self.storage = storage = Storage(graph)
         self.tasks: list[Segment] = []
-        self.uses_blas = uses_blas
+        self.uses_blas, self.on_gpu = uses_blas, on_gpu
         self.siblings: dict[object, dict[int, Node]] = {}
         self.latest: dict[Node, int] = {}  # the place of the last product or call that each node needs
         for place, node in enumerate(graph.nodes):
@@ -188,7 +188,8 @@ class _Finder:
             self.uses_blas and self.add(as_blas_call(self.storage, node), _CALL)
         ):
             loops, point = axis_symbols(node.shape)
-            fused = fuse_product(self.storage, Element(node, point), loops, self.before(self.latest[node]))
+            may_follow = self.before(self.latest[node])
+            fused = fuse_product(self.storage, Element(node, point), loops, may_follow, self.on_gpu)
             self.add(fused, "a matrix product is a kernel of its own")
 
     def before(self, place: int) -> Callable[[Node], bool]:

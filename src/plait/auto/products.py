@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from plait.auto.anchors import KERNEL_COST, elements, guess
+from plait.auto.groups import MOST_COPIES, SHORT
 from plait.auto.softmax import Weighted
 from plait.auto.windows import (
     Computed,
@@ -70,7 +71,7 @@ class Axis:
 
 
 def fuse_product(
-    storage: Storage, root: Element, loops: Sequence[Symbol], may_follow: Callable[[Node], bool]
+    storage: Storage, root: Element, loops: Sequence[Symbol], may_follow: Callable[[Node], bool], on_gpu: bool
 ) -> Fused | None:
     """None if the product is better off as a multiplication and a sum."""
     node = root.node
@@ -94,6 +95,8 @@ def fuse_product(
     if (plane := _plane(storage, (a, b), sides, Axis(k, k.limit or 0), stores[0].window)) is None:
         return None
     m, n = plane
+    if m.symbol and _is_too_small(guess(m.extent) * guess(n.extent), guess(k.limit or 0), on_gpu):
+        return None
     ordered = (*[axis for axis in axes if axis not in plane], m, n)
     a, b = (b, a) if n in sides[0] else (a, b)
     worth = any(guess(m.extent) >= rows and guess(k.limit or 0) >= terms for rows, terms in _SYMMETRIC)
@@ -119,11 +122,15 @@ def _plane(
         large = guess(k.extent) >= _LONG_ROW and guess(k.extent * n.extent) >= _SHARED_MATRIX
         return (Axis(None), n) if alone and large else None
     m = _longest(sides[other])
-    if guess(m.extent) * guess(n.extent) < _SMALLEST:
-        return None
     # Vectors run along the columns. Where those are few, a factor's contiguous axis makes better ones.
     contiguous = isinstance(tall := factors[other], Window) and m.stride(tall) == 1
     return (n, m) if contiguous and guess(n.extent) <= THIN < guess(m.extent) else (m, n)
+
+
+def _is_too_small(results: int, terms: int, on_gpu: bool) -> bool:
+    """A CPU's sums write out tiny products with a matrix in each lane, and run long ones along the terms."""
+    between = not on_gpu and terms <= SHORT and results * terms > MOST_COPIES
+    return results < _SMALLEST and not between
 
 
 def _longest(axes: Sequence[Axis]) -> Axis:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from plait.auto.anchors import SMALL, elements
+from plait.auto.expanding import expanded
 from plait.auto.stacks import across_stacks, written_out
 from plait.auto.tiling import CACHE_BYTES, NARROW_TILE
 from plait.base.dtypes import F32, F64, I64
 from plait.base.sizes import Shape, Size, Symbol, product, substitute
 from plait.graph.ir import Cast, Concat, Constant, Graph, Map, Node, Reduce, Reshape, SizeValue
 from plait.graph.ranges import is_along, kept_shape, shifted_axes
-from plait.graph.rewrites import simplify
 
 _MOST_PIECES = 32
 
@@ -33,26 +33,16 @@ def rewrite_for_speed(
     }
     if not (moments or scalings or stacks) and all(len(node.args) <= _MOST_PIECES for node in graph.nodes):
         return graph
-    new: dict[Node, Node] = {}
-    nodes: list[Node] = []
-    for old in graph.nodes:
-        node = replace(old, args=tuple(new[arg] for arg in old.args))
+
+    def rule(old: Node, node: Node, new: Mapping[Node, Node]) -> list[Node]:
         if old in moments:
             x, op = moments[old]
-            nodes += _welford(node, new[x], op)
-        elif old in scalings:
-            nodes += _by_reciprocal(node)
-        elif old in stacks:
-            nodes += written_out(old, stacks[old], new)
-        else:
-            nodes += _in_parts(node)
-        new[old] = nodes[-1]
-    outputs = tuple(replace(output, node=new[output.node]) for output in graph.outputs)
-    final: dict[Node, Node] = {}
-    graph = simplify(Graph(tuple(new[node] for node in graph.inputs), tuple(nodes), outputs), final)
-    if became is not None:
-        became.update((old, final[node]) for old, node in new.items())
-    return graph
+            return _welford(node, new[x], op)
+        if old in scalings:
+            return _by_reciprocal(node)
+        return written_out(old, stacks[old], new) if old in stacks else _in_parts(node)
+
+    return expanded(graph, rule, became)
 
 
 def _typical(shape: Shape, sizes: Mapping[Symbol, int]) -> int:

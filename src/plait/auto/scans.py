@@ -12,8 +12,7 @@ from itertools import groupby, repeat
 
 from plait.auto.anchors import KERNEL_COST, choose_anchors
 from plait.auto.axes import Axes
-from plait.auto.groups import SHORT, Group, Run, vector_run, volume
-from plait.auto.segment import ENOUGH_TASKS
+from plait.auto.groups import ENOUGH_TASKS, SHORT, Group, Run, vector_run, volume
 from plait.auto.spaces import build_spaces
 from plait.auto.tiling import covering
 from plait.cpu.target import Target

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from plait.auto.anchors import KERNEL_COST, SMALL, choose_anchors, elements
-from plait.auto.groups import SHORT, Group, volume
+from plait.auto.groups import ENOUGH_TASKS, SHORT, Group, volume
 from plait.auto.repeats import loop_states, statement
 from plait.auto.spaces import Space, build_spaces
+from plait.auto.turning import lying_along
 from plait.base.dag import postorder
 from plait.base.sizes import Shape
 from plait.cuda.target import WARP, Gpu
 from plait.graph.indexing import domain
 from plait.graph.ir import Graph, Input, Map, Node, Output, Reduce, Scan, View
 
-ENOUGH_TASKS = 8  # iterations of a loop that make it worth sharing out among threads
 _MAX_MEMBERS = 24
 _LOOK_BACK = 4
 _FOLDED_BYTES = 32 << 10
@@ -162,6 +162,8 @@ def _objection(group: Group, grown: Group, space: Space, related: bool, normalis
         return "it neither reads an earlier kernel's results nor has its shape"
     if normalises and volume(grown.shared) < min(ENOUGH_TASKS, volume(Group.of(space).shared)):
         return "each of its rows needs a whole earlier result, and can then be finished in the cache"
+    if grown.folds and any(lying_along(grown.shared[-1], grown, node) for node in grown.members):
+        return "one kernel could not both reduce across the rows and turn an array that lies across them"
     if len(grown.links) == len(group.links):
         return None
     if (group.passes > 1 or group.folds) and volume(grown.shared) < min(ENOUGH_TASKS, volume(group.shared)):

@@ -6,6 +6,7 @@ As a loop, it would branch to another piece at each step, and compute what the p
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 
@@ -63,7 +64,7 @@ def _operands(node: Node, axis: int) -> dict[Node, int]:
     return {}
 
 
-def written_out(total: Node, places: set[Place], new: dict[Node, Node]) -> list[Node]:
+def written_out(total: Node, places: set[Place], new: Mapping[Node, Node]) -> list[Node]:
     """The nodes that replace `total`, which come last. `new` has what became of the earlier ones."""
     assert isinstance(total.op, Reduce)
     made: list[Node] = []

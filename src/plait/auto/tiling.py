@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from plait.auto.anchors import SMALL, elements
-from plait.auto.groups import SHORT, Group, Run, vector_run, volume
-from plait.auto.segment import ENOUGH_TASKS
-from plait.cpu.target import Target
+from plait.auto.groups import ENOUGH_TASKS, SHORT, Group, Run, vector_run, volume
+from plait.auto.turning import transposed_run, turned_inputs, turned_loop, turned_rows_collide
+from plait.cpu.target import LINE, Target
 from plait.graph.indexing import domain
 from plait.graph.ir import Cast, Gather, Graph, Input, Node, Output, Reduce
 from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
@@ -19,8 +19,8 @@ NARROW_TILE = 256  # columns: the least that is still read at nearly full speed
 _TALL = 2048  # rows: more cannot be walked down in narrow tiles without missing the TLB
 _LIGHT = 40  # the cost up to which a body is cheap enough to repeat
 _HEAVY = 200  # the cost from which even two copies of a body take too long to compile
+_MOST_COLUMNS = 8
 _POLYNOMIAL = 12  # the cost of the cheapest elementary function
-_LINE = 64
 _STREAMED_BYTES = 24 << 20  # a kernel that moves more overruns the last-level cache
 
 
@@ -51,20 +51,36 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
     widths, cost = [n.dtype.itemsize for n in parts], sum(costs[n] for n in parts)
     itemsize = max(widths)
     native = min(target.vector_bytes // itemsize, 32)
-    own = volume(group.private[group.largest.node])
+    own = volume(private := group.private[group.largest.node])
     across_short_rows = vector is not None and vector.distance > 0.9 and own > 1
-    widest = native * (1 if group.cost > _HEAVY else 2 if cost > _LIGHT or across_short_rows else 4)
+    # Each lane has small matrices of its own. Their loops are written out, and so overlap by themselves.
+    matrices = vector is not None and own > 2 * SHORT and all(run.is_short_inside(vector) for run in private)
+    # Vectors across short rows are shuffled out of one register for each column of each array.
+    columns = volume(_short_rows(group))
+    crowded = columns > 1 and columns * len(_large_arrays(group)) > _MOST_COLUMNS
+    if group.cost > _HEAVY or matrices or crowded:
+        widest = native
+    else:
+        widest = native * (2 if cost > _LIGHT or across_short_rows or columns > 1 else 4)
     if 2 * sum(costs[n] for n in parts if isinstance(n.op, Gather)) > cost > _LIGHT:
         widest = native * 4  # each step of a search waits for the last, so only other lanes can overlap it
     reductions = {node: node.op for node in group.members if isinstance(node.op, Reduce)}
     welford = any(REDUCTIONS[op.name].settles for op in reductions.values())
     if welford:  # its state fills the registers, so a vector is just a cache line
-        widest = max(native, _LINE // min(widths))
+        widest = max(native, LINE // min(widths))
+        if vector is not None and widest == native < vector.length <= 2 * native:  # or it takes two passes
+            widest *= 2
+    squares = any(turned_loop(group, node) for node in group.members)
+    if squares or turned_inputs(group):
+        widest = native
     tasks = volume(run for run in group.shared if run is not vector)
     tile = streams = 0
     ahead = False
     if vector is not None:
-        if own > 2 * SHORT and _large_arrays(group):
+        if squares:  # a wider tile would walk along too many rows of the array that lies across it
+            tiles = [n for n in (NARROW_TILE, NARROW_TILE // 4) if tasks * vector.length >= ENOUGH_TASKS * n]
+            tile = max(tiles, default=0) if turned_rows_collide(group) else 0
+        elif own > 2 * SHORT and not matrices and _large_arrays(group):
             fitting = [
                 columns
                 for columns in (_WIDE_TILE, NARROW_TILE, widest)
@@ -91,6 +107,11 @@ def choose_tiling(group: Group, target: Target, pipelined: bool) -> Tiling:
     )
 
 
+def _short_rows(group: Group) -> list[Run]:
+    """The loops of a pointwise kernel that lie between the lanes of its vectors."""
+    return [] if any(group.private.values()) else [r for r in group.shared if r.is_short_inside(group.vector)]
+
+
 def _is_welford_of_input(node: Node) -> bool:
     assert isinstance(node.op, Reduce)
     (operand,) = node.args
@@ -109,19 +130,6 @@ def _large_arrays(group: Group) -> set[Node | None]:
     return {access.node for access in accesses if access.weight >= group.largest.size > SMALL}
 
 
-def transposed_run(group: Group) -> Run | None:
-    vector = group.vector
-    if vector is None or any(group.private.values()) or vector.length <= SHORT:
-        return None
-    for node, accesses in group.accesses.items():
-        for access in accesses:
-            step = access.stride(vector.factors(node)[-1])
-            for run in group.shared if access.weight >= group.largest.size and step not in (0, 1, -1) else ():
-                if run.length > SHORT and access.stride(run.factors(node)[-1]) == 1:
-                    return run
-    return None
-
-
 def is_streamed(output: Output, fusion: Graph, group: Group, tiling: Tiling) -> bool:
     """Whether an output is written in whole, aligned cache lines, and would not stay in the cache anyway."""
     node = output.node
@@ -132,7 +140,9 @@ def is_streamed(output: Output, fusion: Graph, group: Group, tiling: Tiling) -> 
         return False
     vector = group.vector or vector_run(group.private[node])
     store = next(access for access in group.accesses[node] if access.node is node)
-    if vector is None or store.stride(vector.factors(node)[-1]) != 1:
+    columns = volume(_short_rows(group))
+    if vector is None or store.stride(vector.factors(node)[-1]) != columns:
         return False
-    whole_lines = vector.length * node.dtype.itemsize % _LINE == 0 or vector.length == elements(node.shape)
-    return whole_lines and tiling.lanes(vector) * node.dtype.itemsize >= _LINE
+    length, itemsize = vector.length * columns, node.dtype.itemsize
+    whole_lines = length * itemsize % LINE == 0 or length == elements(node.shape)
+    return whole_lines and tiling.lanes(vector) * columns * itemsize >= LINE

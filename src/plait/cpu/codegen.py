@@ -19,6 +19,7 @@ from plait.base.sizes import Size, Symbol, bounds, maximum, product, substitute,
 from plait.cpu.atomics import atomic_add
 from plait.cpu.builder import BYTES, Builder, Module, Value, integer
 from plait.cpu.expressions import Evaluator, Name
+from plait.cpu.prefetch import prefetch_runs
 from plait.cpu.storage import Storage, is_block_loop, plan_storage
 from plait.cpu.target import Target
 from plait.cpu.unchanged import changed_lanes
@@ -50,6 +51,7 @@ _UNKNOWN_TRIPS = 64
 
 
 def emit(kernel: Kernel, target: Target) -> str:
+    kernel = prefetch_runs(kernel)
     module, storage = Module(target), plan_storage(kernel.body)
     for guest, host in storage.hosts.items():
         module.share_memory(guest, host)

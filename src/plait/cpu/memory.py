@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from plait.base.sizes import Size
-from plait.cpu.builder import BYTES, Builder, Value, integer, integers, zeros
+from plait.cpu.builder import BYTES, Builder, Value, integer, integers, type_name, zeros
 from plait.cpu.indices import Indices
 
 _SHUFFLED_STRIDE = 4  # up to here, whole vectors and shuffles beat single elements
@@ -127,8 +127,24 @@ class Memory:
             invariant = f", !invariant.load {self.b.module.metadata('')}" * (a.version is None)
             text = f"load {result.type}, {a.pointer}, align {BYTES[a.element]}{invariant}"
             return self._reading(a, text, a.pointer)
+        if not self.b.target.has("avx512bw"):
+            return self._read_on_avx2(a)
         args = (a.pointer, integer(BYTES[a.element], "i32"), self.mask(a), result)
         return self._reading(a, self.b.declared(result.type, f"masked.load.{result.suffix}.p0", *args), *args)
+
+    def _read_on_avx2(self, a: Access) -> Value:
+        """Not by `masked.load`: if LLVM finds late that a register's mask is all off, it loads it whole."""
+        b, size, parts = self.b, BYTES[a.element], []
+        real, whole, kind = ("float", "i32", "ps") if size == 4 else ("double", "i64", "pd")
+        width = (16 if a.lanes * size <= 16 else 32) // size
+        mask = b.convert("sext", b.splat(self.mask(a), a.lanes), whole)
+        for first in range(0, a.lanes, width):
+            picks = [min(lane, a.lanes) for lane in range(first, first + width)]
+            args = b.offset(a.pointer, a.element, first), b.shuffle(picks, mask, zeros(whole, a.lanes))
+            name = f"x86.avx.maskload.{kind}{'.256' * (width * size == 32)}"
+            text = b.declared(type_name(real, width), name, *args)
+            parts.append(self._reading(replace(a, element=real, lanes=width), text, *args))
+        return b.convert("bitcast", b.shuffle(range(a.lanes), b.concatenate(parts)), a.element)
 
     def _reading(self, a: Access, text: str, *operands: Value) -> Value:
         if a.version is None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait.base.sizes import Size, cdiv, maximum
+from plait.cpu.target import LINE
 from plait.loops.expr import Buffer
 from plait.loops.ir import Allocate, Block, For, If, Nested, Statement, is_block, walk
 from plait.loops.lifetimes import share_memory
 
-_LINE = 64
 _STACK_BUFFER_BYTES = 16 << 10
 _STACK_BYTES = 64 << 10
 _UNSHARED_BYTES = 4 << 20  # up to here, the search for buffers that can share memory is not worth its time
@@ -54,7 +54,7 @@ def plan_storage(body: Block) -> Storage:
     fixed = {key: size for key, size in sizes.items() if isinstance(size, int) and key not in seen_by_workers}
     room = _STACK_BYTES
     for key in sorted(fixed, key=lambda key: fixed[key]):  # accumulators first: they become registers
-        room -= -(-fixed[key] // _LINE) * _LINE
+        room -= -(-fixed[key] // LINE) * LINE
         if fixed[key] <= _STACK_BUFFER_BYTES and room >= 0:
             stack[key] = fixed[key]
 
@@ -66,7 +66,7 @@ def plan_storage(body: Block) -> Storage:
     for key, size in sizes.items():
         if key not in stack and key not in guests:
             offsets[key] = ends[key[1]]
-            ends[key[1]] += cdiv(size, _LINE) * _LINE
+            ends[key[1]] += cdiv(size, LINE) * LINE
     offsets |= {guest: offsets[host] for guest, host in guests.items()}
     return Storage(stack, offsets, ends[0], 0 if ends[1] == 0 else ends[1] + _WORKER_GAP, hosts)
 

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 
 from plait.base.errors import DeviceError
 
+LINE = 64  # bytes in a line of the caches
+
 
 @dataclass(frozen=True)
 class Target:

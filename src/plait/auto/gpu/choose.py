@@ -14,7 +14,8 @@ from plait.auto.anchors import SMALL
 from plait.auto.gpu.layout import Layout, is_constant, is_regular, roles_of
 from plait.auto.gpu.loads import read_again
 from plait.auto.groups import SHORT, Group, Run, volume
-from plait.auto.tiling import covering, transposed_run
+from plait.auto.tiling import covering
+from plait.auto.turning import transposed_run
 from plait.base.sizes import symbols
 from plait.cuda.target import WARP, WIDEST_ACCESS, Gpu
 from plait.graph.ir import Input, Reduce

@@ -11,7 +11,7 @@ from plait.auto.gpu.loads import Load, read_again, whole_loads
 from plait.auto.gpu.nests import Nest
 from plait.auto.groups import Group
 from plait.auto.heuristics import batches_of, group_of
-from plait.auto.tiling import transposed_run
+from plait.auto.turning import transposed_run
 from plait.base.errors import ScheduleError
 from plait.base.sizes import at_most
 from plait.cuda.placement import place

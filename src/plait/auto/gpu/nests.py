@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from plait.auto.axes import Axes
 from plait.auto.gpu.layout import Layout, roles_of
 from plait.auto.groups import SHORT, Group, Run
-from plait.auto.tiling import covering, transposed_run
+from plait.auto.tiling import covering
+from plait.auto.turning import transposed_run
 from plait.graph.ir import Node, Reduce
 from plait.graph.reductions import REDUCTIONS, SHORT_CHAIN
 from plait.loops.ir import Kind
@@ -164,9 +165,11 @@ class Nest:
             is_chain = self.at_most(rest, SHORT_CHAIN)
             rest = self.cut(rest, layout.unroll, "unroll", self.steps)
             if layout.keep == "shared":  # every step takes memory
-                (self.steps if is_chain else self.outer).insert(
-                    0 if is_chain else len(self.outer), axes.pad(rest, axes.volume([rest]))
-                )
+                rest = axes.pad(rest, axes.volume([rest]))
+                if is_chain:
+                    self.steps.insert(0, rest)
+                else:
+                    self.outer.append(rest)
             elif is_chain:
                 self.steps.insert(0, axes.pad(rest, SHORT_CHAIN // layout.unroll))
             else:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from plait.base.sizes import Size, Symbol, at_most, bounds, linear, product, substitute, symbols
 from plait.base.source import Line
+from plait.cpu.target import LINE
 from plait.loops.expr import Buffer, Expr, Index, Load, index, subexpressions
 from plait.loops.ir import Bind, Block, For, If, Nested, Prefetch, Statement, Store, expressions, windows
-
-LINE = 64
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from plait.base.sizes import Size, Symbol, substitute, symbols
-from plait.cpu.prefetch.footprints import LINE, Footprint, footprints
+from plait.cpu.prefetch.footprints import Footprint, footprints
 from plait.cpu.prefetch.in_place import in_place
 from plait.cpu.prefetch.spreading import at_once
 from plait.cpu.prefetch.work import Work
-from plait.cpu.target import Target
+from plait.cpu.target import LINE, Target
 from plait.loops.expr import Buffer, Call, Index, subexpressions
 from plait.loops.ir import (
     Accumulate,

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from plait.base.sizes import Size, Symbol, cdiv, product, substitute, symbols
 from plait.base.source import Line
-from plait.cpu.prefetch.footprints import LINE, Footprint, footprints
+from plait.cpu.prefetch.footprints import Footprint, footprints
 from plait.cpu.prefetch.work import Work
-from plait.cpu.target import Target
+from plait.cpu.target import LINE, Target
 from plait.loops.expr import index
 from plait.loops.ir import Allocate, Block, For, If, Issue, Kernel, Prefetch, Statement, map_blocks, walk
 

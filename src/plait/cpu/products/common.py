@@ -1,4 +1,4 @@
-"""What the two forms of a product share: extents, blocks, operands at edges, and sums in registers."""
+"""What the forms of a product share: extents, blocks, operands at edges, and sums in registers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from plait.base.dtypes import BOOL, FLOATS, DType
 from plait.base.sizes import Shape, Size, cdiv, maximum, minimum
 from plait.cpu.copies import expand_copy
-from plait.cpu.target import Target
+from plait.cpu.target import LINE, Target
 from plait.loops.expr import Buffer, Expr, const, fma, index, load
 from plait.loops.ir import Array, Block, Copy, Dot, Store, Window, allocate
 from plait.loops.nests import redirect, repeat, when
@@ -15,12 +15,16 @@ from plait.loops.substitute import fold, live
 
 THIN = 12  # rows of `a`. Up to here, packing `b` costs more than it saves
 LOW = 48  # and up to here, it takes a good part of the time
-LINE = 64
 _NEAR_BYTES = 512
 
 
 def lanes_of(dot: Dot, target: Target) -> int:
     return min(target.vector_bytes // dot.c.array.buffer.dtype.itemsize, 16)
+
+
+def reads_columns(target: Target) -> bool:
+    """Whether a microkernel does enough with each column of `a` to wait for one that lies far off."""
+    return target.vector_bytes >= LINE
 
 
 def rounded(size: int, multiple: int) -> int:
@@ -57,6 +61,13 @@ class Product:
         ends = dot.a.array.shape[-1] - dot.a.starts[-1], dot.b.array.shape[-2] - dot.b.starts[-2]
         self.depth = minimum(self.k, maximum(*ends))  # beyond both edges there are only zeros
 
+    def tallest(self, vectors: int) -> int:
+        """The most rows of so many vectors whose sums fit in the registers."""
+        spare = (
+            2 if self.target.is_x86 else 8
+        )  # for NEON, LLVM loads the numbers of all rows before using one
+        return max(min((self.target.registers - spare) // vectors - 1, 8), 1)
+
     def over_depth(self, size: int, body: Callable[[Size, Size], Block]) -> Block:
         """Like `blocks`, but with at least one, even an empty one: it may have to clear the result."""
         trips = 1 if self.k <= size else maximum(cdiv(self.depth, size), 1)
@@ -80,7 +91,7 @@ class Product:
     ) -> Block:
         """`body` with the `needed` corner of a window, contiguous along `axis`: in place, if it can be.
 
-        Columns that lie far apart are always copied, since a walk across them would keep missing the caches.
+        Columns that lie far apart are mostly copied, since a walk across them keeps missing the caches.
         """
         pitch = rounded(window.shape[axis], self.lanes)
         buffer = Buffer(name, dtype, "local", pitch * window.shape[1 - axis])
@@ -88,7 +99,7 @@ class Product:
         contiguous = window.strides[axis] == 1 or window.shape[axis] == 1
         step = window.strides[1]
         near = axis == 1 or (isinstance(step, int) and abs(step) * dtype.itemsize <= _NEAR_BYTES)
-        if window.array.buffer.dtype != dtype or not (contiguous and near):
+        if window.array.buffer.dtype != dtype or not (contiguous and (near or reads_columns(self.target))):
             return allocate([buffer], (*self.copy(window, spare.whole), *body(spare)))
         if not (margins := window.margins_of(needed)):
             return body(window.as_array())

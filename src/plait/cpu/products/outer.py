@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from plait.base.sizes import Size, Symbol, cdiv, minimum
-from plait.cpu.products.common import LINE, LOW, THIN, Product, Sums, blocks, evenly, rounded, row_starts
-from plait.cpu.target import Target
+from plait.cpu.products.common import LOW, THIN, Product, Sums, blocks, evenly, rounded, row_starts
+from plait.cpu.target import LINE, Target
 from plait.loops.expr import Buffer, Expr, holds, index, load, select
 from plait.loops.ir import Array, Bind, Block, Dot, Prefetch, Store, Window, allocate
 from plait.loops.nests import nest, repeat, when
@@ -48,8 +48,7 @@ class OuterProduct(Product):
         if wide and self.m >= _STRIP:  # narrow microkernels are tall, and so go over `b` less often
             vectors = min(vectors, 2 * LINE // target.vector_bytes)
         self.width = vectors * self.lanes
-        spare = 2 if target.is_x86 else 8  # for NEON, LLVM loads the numbers of all rows before it uses one
-        self.height = evenly(self.m, max(min((target.registers - spare) // vectors - 1, 8), 1))
+        self.height = evenly(self.m, self.tallest(vectors))
         # Where the tile has few groups, a short last one is worth a microkernel of its own.
         self.last = (self.m % self.height if THIN < self.m <= 128 else 0) or self.height
         self.chunk = min(rounded(self.m, self.height), _GROUPS * self.height)
@@ -60,7 +59,7 @@ class OuterProduct(Product):
 
         # Deep blocks update the result less often, but are narrow, and each takes another pass over `a`.
         copies_a = a.strides[1] != 1 or a.array.buffer.dtype != self.dtype
-        most = 256 if copies_a or self.m <= 256 else 512
+        most = 256 if copies_a or self.m <= 256 else 1024 if target.vector_bytes >= LINE else 512
         if wide:  # reading `b` is most of the work, and goes fastest along whole rows
             most = 32 if self.m <= LOW // 2 else 64
         if not self.packs:
@@ -165,9 +164,20 @@ class OuterProduct(Product):
                     starts = row_starts(left, row, count, i.length)
                     return self.microkernel(left, starts, right, k, corner, number)
 
+                def vector(v: Size) -> Block:
+                    part = right.part((0, v * self.lanes), (self.deep, self.lanes))
+                    starts = row_starts(left, row, self.height, i.length)
+                    return self.microkernel(
+                        left, starts, part, k, (corner[0], corner[1] + v * self.lanes), None
+                    )
+
                 many = [i.length - row - self.last - 1] * (self.last < self.height)
+                vectors = cdiv(j.length - panel * self.width, self.lanes)
+
                 return self.hints(corner, k, panel) + when(
-                    many, lambda: rows(self.height), lambda: rows(self.last)
+                    [vectors - self.width // self.lanes] * (self.width > self.lanes),
+                    lambda: when(many, lambda: rows(self.height), lambda: rows(self.last)),
+                    lambda: repeat("vector", vectors, vector),
                 )
 
             counts = cdiv(i.length, self.height), cdiv(j.length, self.width)
@@ -197,32 +207,33 @@ class OuterProduct(Product):
         right: Window,
         k: _Part,
         corner: tuple[Size, Size],
-        number: Size,
+        number: Size | None,
     ) -> Block:
-        (i, j), lanes, height = corner, self.lanes, len(starts)
-        sums = Sums(self, height, self.width // lanes, lanes)
+        """One without a `number` takes a vector of a panel that is not full. Its code is kept short."""
+        (i, j), lanes, height, width = corner, self.lanes, len(starts), right.shape[1]
+        sums = Sums(self, height, width // lanes, lanes)
 
         def step(at: Size) -> Block:
             xs = [load(left.buffer, index(start + at * left.strides[1])) for start in starts]
-            places = [right.at((at, column)) for column in range(0, self.width, lanes)]
+            places = [right.at((at, column)) for column in range(0, width, lanes)]
             return sums.step(xs, [load(right.array.buffer, index(place, 1, lanes)) for place in places])
 
         def edge() -> Block:
             """Through memory, so that this rare code stays short."""
-            spare = Buffer("edge", self.dtype, "local", height * self.width)
-            spill = [
-                Store(spare, index(r * self.width + v * lanes, 1, lanes), x) for r, v, x in sums.values()
-            ]
+            spare = Buffer("edge", self.dtype, "local", height * width)
+            spill = [Store(spare, index(r * width + v * lanes, 1, lanes), x) for r, v, x in sums.values()]
 
             def vector(row: Size, column: Size) -> Block:
-                part = (i + row, j + column), load(spare, index(row * self.width + column, 1, lanes))
+                part = (i + row, j + column), load(spare, index(row * width + column, 1, lanes))
                 left_over = self.columns - j - column
                 masked = self.put(k.first, [part], holds(left_over - 1, -1, lanes))
                 return when([left_over - lanes], lambda: self.put(k.first, [part]), lambda: masked)
 
-            counts = minimum(height, self.rows - i), cdiv(minimum(self.width, self.columns - j), lanes)
+            counts = minimum(height, self.rows - i), cdiv(minimum(width, self.columns - j), lanes)
             return allocate([spare], (*spill, *nest("edge", counts, lambda at: vector(at[0], at[1] * lanes))))
 
+        if number is None:
+            return sums.around(repeat("k", k.length, step) + edge())
         many = _STRIP if self.streams else _UNROLLED
         trips = k.length // many
 
@@ -237,5 +248,5 @@ class OuterProduct(Product):
         steps = blocks("burst", trips, _BURST // many, burst) if self.fetches else unrolled(0, trips)
         steps += when([k.length], lambda: repeat("k", k.length % many, lambda t: step(trips * many + t)))
         parts = [((i + row, j + vector * lanes), x) for row, vector, x in sums.values()]
-        whole = [self.rows - i - height, self.columns - j - self.width]
+        whole = [self.rows - i - height, self.columns - j - width]
         return sums.around(steps + when(whole, lambda: self.put(k.first, parts), edge))
