@@ -120,6 +120,24 @@ def test_the_parts_of_a_state_leave_a_threads_stack_together():
     assert_array_equal(s.compile(EMU)(data), data.argmax(0) + 1)
 
 
+@pytest.mark.parametrize("length", [None, 300, 2000])
+@pytest.mark.parametrize("first", [lambda x: x.sum(1), lambda x: x[:, 1] * 2], ids=["sum", "product"])
+def test_each_lane_has_its_own_row_when_that_leaves_a_threads_stack(first, length):
+    def mirrored(x):
+        row = first(x)
+        return row, row[:, ::-1] + 1
+
+    s, (_, row, out) = fusion_of(mirrored, (4, 3, length))
+    out.parallelize(0, "vector")
+    s.parallelize_like(out)
+    row.compute_at(out, 1)
+    x = np.arange(12 * (length or 9), dtype="f4").reshape(4, 3, -1)
+    program = s.compile(EMU)
+    assert_array_equal(program(x), mirrored(x)[-1])
+    assert_array_equal(s.compile("cpu")(x), mirrored(x)[-1])
+    assert not re.search(r"Local<f32, \d{4,}>", program.source("cuda"))
+
+
 @pytest.mark.parametrize("blocks", [1, 7])
 def test_welford_across_lanes_threads_and_blocks_stays_in_float32_and_is_accurate(blocks):
     def variance(x):
@@ -319,7 +337,7 @@ def test_random_schedules_with_many_threads_and_blocks_are_right(monkeypatch):
             try:
                 results = s.compile(EMU)(*arguments)
             except (ScheduleError, DeviceError) as error:
-                if "threads, but" in str(error) or "can run at once" in str(error):
+                if fuzzing.exceeds_a_gpu(error):
                     continue
                 raise
             assert_same_bits(results if isinstance(results, tuple) else [results], expected)

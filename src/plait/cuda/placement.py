@@ -8,7 +8,7 @@ from plait.base.sizes import Size, at_most, cdiv
 from plait.cuda.ir import ThreadProgram, block_symbol, fits_registers, thread_symbol
 from plait.cuda.module import COUNTER_BYTES
 from plait.loops.expr import Buffer
-from plait.loops.ir import Allocate, Block, Issue, state_parts, walk, written
+from plait.loops.ir import Allocate, Block, For, Issue, Statement, map_blocks, state_parts, walk, written
 from plait.loops.lifetimes import lifetimes
 from plait.loops.substitute import relocate
 from plait.pipeline.rings import Ring
@@ -45,8 +45,11 @@ def evict_locals(program: ThreadProgram) -> ThreadProgram:
     thread = block_symbol(program.blocks).size * program.threads + thread_symbol(program.threads).size
     places: dict[Buffer, tuple[Buffer, Size]] = {}
     room, parts = _LARGEST_FRAME, state_parts(body)
+    vectors = [s for s in walk(body) if isinstance(s, For) and s.kind == "vector"]
+    lanes = {b: loop.var.limit or 1 for loop in vectors for b in _allocations(loop.body, "local")}
     for state in dict.fromkeys(parts.get(buffer, (buffer,)) for buffer in _allocations(body, "local")):
-        needed = sum((b.size or 0) * b.dtype.itemsize for b in state if not fits_registers(b))
+        widened = [replace(b, size=(b.size or 0) * lanes.get(b, 1)) for b in state]
+        needed = sum((b.size or 0) * b.dtype.itemsize for b in widened if not fits_registers(b))
         if isinstance(needed, int) and needed <= room:
             room -= needed
             continue
@@ -56,8 +59,17 @@ def evict_locals(program: ThreadProgram) -> ThreadProgram:
             places[buffer] = Buffer(buffer.name, buffer.dtype, "global", whole), thread * size
     if not places:
         return program
+
+    def without_lanes(statement: Statement) -> Statement:
+        """A thread has one slice, so the iterations of a vector loop that each need it must take turns."""
+        match statement:
+            case For(kind="vector") if places.keys() & set(_allocations(statement.body, "local")):
+                return replace(statement, kind="unroll")
+        return map_blocks(statement, lambda block: tuple(map(without_lanes, block)))
+
     moved = tuple(buffer for buffer, _ in places.values())
-    kernel = replace(program.kernel, body=(Allocate(moved, relocate(body, places)),))
+    body = relocate(tuple(map(without_lanes, body)), places)
+    kernel = replace(program.kernel, body=(Allocate(moved, body),))
     return replace(program, kernel=kernel, scopes={**program.scopes, **dict.fromkeys(moved, "thread")})
 
 

@@ -77,7 +77,7 @@ class Text:
         if head == "else":
             self.lines[-1] += " else {"
         else:
-            self.say(f"{head} {{".lstrip())
+            self.say(f"{head} {{")
         self.depth, self.known = self.depth + 1, self.known.new_child()
         yield
         self.depth, self.known = self.depth - 1, self.known.parents

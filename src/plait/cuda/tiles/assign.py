@@ -106,9 +106,8 @@ class Assignment:
             for sweep in self.writers[buffer]:
                 if sweep in self.layouts:
                     continue
-                if isinstance(
-                    sweep.statement, Accumulate
-                ):  # the same reduction, in another tick of a pipeline
+                if isinstance(sweep.statement, Accumulate):
+                    # The same reduction, in another tick of a pipeline.
                     twins = [s for s in self.writers[buffer] if isinstance(s.statement, Accumulate)]
                     pending += self._adopt(sweep, next(filter(None, map(self.layouts.get, twins))))
                 else:
