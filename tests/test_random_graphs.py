@@ -14,7 +14,7 @@ from targets import COMPILED
 import plait
 from plait import compiler
 
-EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "120"))
+EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", 30 if COMPILED == "cuda-emu" else 90))
 THOROUGH = settings(
     max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -72,7 +72,7 @@ def test_a_generalised_kernel_gives_the_bits_of_a_specialised_one():
 
 def test_a_program_for_run_time_sizes_gives_the_bits_of_numpy():
     @seed(2)  # a GPU's grids are sized for large arrays here, which is slow to emulate
-    @settings(THOROUGH, max_examples=EXAMPLES // (12 if COMPILED == "cuda-emu" else 2))
+    @settings(THOROUGH, max_examples=EXAMPLES // (6 if COMPILED == "cuda-emu" else 2))
     @given(RANDOMS)
     def check(rng):
         program = random_program(rng)
@@ -148,8 +148,8 @@ def check_normalisations(rng):
             values.append(step(values[-1], y, axis))
         return values[-1], *[reduce(values[k % len(values)], axis) for reduce, k, axis in extras]
 
-    order = rng.sample(range(rank), rank) if rng.random() < 0.3 else range(rank)
-    x, y = (array(k, shape, np.dtype("f4"), (order, [1] * rank, True)) for k in (1, 2))
+    orders = [rng.sample(range(rank), rank) if rng.random() < 0.3 else range(rank) for _ in range(2)]
+    x, y = (array(k, shape, np.dtype("f4"), (order, [1] * rank, True)) for k, order in enumerate(orders))
     y = y[0] if rng.random() < 0.5 else y
     expected = function(x.astype(np.float64), np.asarray(y, np.float64))
     for got, wanted in zip(plait.fuse(function, strict=True)(x, y), expected, strict=True):

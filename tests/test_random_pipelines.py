@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from every_statement import simulate_in_detail
 from numpy.testing import assert_array_equal
-from targets import COMPILED
+from targets import COMPILED, TARGETS
 
 import plait
 import plait.lang as pl
@@ -205,10 +205,14 @@ def check_one(seed):
         for trips in range(9) if constant is None else [constant]:
             ours, simulated = ([c.copy(), np.zeros((52, WIDTH), "int32")] for _ in range(2))
             program(a, np.int64(trips), *ours)
-            timeline = simulate_in_detail(kernel, a, np.int64(trips), *simulated)
-            for found, wanted in zip(ours + simulated, loop.numpy(a, c, trips) * 2, strict=True):
+            expected = loop.numpy(a, c, trips)
+            for found, wanted in zip(ours, expected, strict=True):
                 assert_array_equal(found, wanted)
-            check_order(loop, timeline.events, trips)
+            if "sim" in TARGETS:
+                timeline = simulate_in_detail(kernel, a, np.int64(trips), *simulated)
+                for found, wanted in zip(simulated, expected, strict=True):
+                    assert_array_equal(found, wanted)
+                check_order(loop, timeline.events, trips)
         prefetched = constant is None and check_prefetches(loop, program.source("loops") + "\n")
         return "prefetched" if prefetched else "equal"
     except Exception as error:
@@ -241,3 +245,20 @@ def test_stages_never_raises_and_keeps_the_plain_loop():
 def test_random_pipelines_are_refused_or_equal_to_the_plain_loop(part):
     outcomes = Counter(map(check_one, range(FIRST + part, FIRST + EXAMPLES * 2 // 3, 4)))
     assert min(outcomes[kind] for kind in ("refused", "equal", "prefetched")) >= outcomes.total() // 20
+
+
+def test_a_ring_in_a_loop_of_as_many_trips_is_not_refused():
+    """There `i % 3` is just `i`, while `(i + 2) % 3` keeps its period."""
+    kernel = kernel_of(
+        "def kernel(a, count, c, kept):\n"
+        "    ring = pl.alloc((3, 16), 'int32')\n"
+        "    pl.store(ring, (0, 0), pl.load(a, (0, 0), (3, 16)))\n"
+        "    @pl.for_loop(3, async_stages=[0])\n"
+        "    def loop(i):\n"
+        "        with pl.stage(0, order=0): v = pl.load(ring, (i % 3, 0), (16,)); pl.store(kept, (i, 0), v)\n"
+        "        with pl.stage(1, order=1): pl.store(ring, ((i + 2) % 3, 0), v * 2)\n",
+        "<short ring>",
+    )
+    a, c = np.random.default_rng(0).integers(-99, 99, (2, ROWS, WIDTH), "int32")
+    kernel(a, np.int64(3), c, kept := np.zeros((52, WIDTH), "int32"))
+    assert_array_equal(kept[:3], [a[0], a[1], a[0] * 2])

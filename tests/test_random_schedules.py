@@ -12,14 +12,14 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from random_graphs import array, assert_same_bits, view
-from targets import COMPILED
+from targets import COMPILED, TARGETS
 
 import plait
-from plait import ScheduleError
+from plait import DeviceError, ScheduleError
 from plait.loops import passes
 from plait.loops.verify import verify_kernel
 
-EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", "120")) * 2
+EXAMPLES = int(os.environ.get("PLAIT_TEST_EXAMPLES", 60 if COMPILED == "cuda-emu" else 120)) * 2
 KINDS = ["block.x", "block.y", "thread.x", "thread.y", "vector", "vector", "unroll", "unswitch", "serial"]
 PRIMITIVES = [
     "split", "merge", "reorder", "parallelize", "set_memory", "inline_at", "compute_at", "compute_with",
@@ -182,8 +182,14 @@ def run_verified_passes(kernel):
     return kernel
 
 
+def exceeds_a_gpu(error):
+    """Whether it refuses more threads in a block, or more blocks that wait for each other, than a GPU has."""
+    refusal = isinstance(error, ScheduleError | DeviceError)
+    return refusal and ("threads, but" in str(error) or "can run at once" in str(error))
+
+
 def check_one(rng):
-    """The primitives that took effect, or None if lowering refused the schedule."""
+    """The primitives that took effect, or None if the schedule as a whole was refused."""
     f, values, arguments, expected = random_fusion(rng)
     s = plait.Schedule(f)
     stages, effective = stages_of(s, values), set()
@@ -197,13 +203,13 @@ def check_one(rng):
             effective.add(name)
     text = f"{f}\n{s}\n{s._scheduler.steps}"
     try:
-        for target in [COMPILED] + ["sim"] * ("circular_buffer" in effective and arguments[0].size < 200):
+        simulated = "sim" in TARGETS and "circular_buffer" in effective and arguments[0].size < 200
+        for target in [COMPILED] + ["sim"] * simulated:
             results = s.compile(target)(*arguments)
             assert_same_bits(results if isinstance(results, tuple) else [results], expected)
-    except ScheduleError:
-        assert "cannot be lowered" in text
-        return None
     except Exception as error:
+        if exceeds_a_gpu(error) or (isinstance(error, ScheduleError) and "cannot be lowered" in text):
+            return None
         error.add_note(text)
         raise
     return effective

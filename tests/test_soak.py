@@ -23,8 +23,7 @@ def alive():
 @pytest.mark.parametrize(("step", "period"), [("new_shape", 10), ("new_function", 6)])
 def test_traces_and_code_do_not_pile_up(step, period, monkeypatch):
     monkeypatch.setitem(plait.fuse.__globals__, "_MOST_ENTRIES", KEPT)
-    for cache in (kernels._loaded, kernels.process_history.families, kernels.process_history.answers):
-        monkeypatch.setattr(cache, "limit", KEPT)
+    monkeypatch.setattr(kernels, "_MOST_ENTRIES", KEPT)
     kernels.clear_memory()
     run = runpy.run_path(str(Path(__file__).parents[1] / "tools" / "soak.py"))[step]
     counts = []

@@ -63,6 +63,7 @@ def test_exit_handlers_and_other_threads_may_still_launch():
 
 def test_one_ctrl_c_ends_an_exit_that_would_never_drain():
     done = run("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         def stuck():
             while not stream._worker._waiting:
                 time.sleep(0.01)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import gc
 import importlib
 import os
 import random
@@ -42,12 +43,14 @@ def main() -> int:
     os.environ["PLAIT_TARGET"] = os.environ["PLAIT_TEST_TARGET"] = options.target
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     faulthandler.enable()
+    gc.set_threshold(100_000)  # collecting as often as usual takes a tenth of the time
     warnings.simplefilter("ignore", RuntimeWarning)
     module, name, argument = KINDS[options.kind]
     check, failed = getattr(importlib.import_module(module), name), []
     with tempfile.TemporaryDirectory() as os.environ["PLAIT_CACHE_DIR"]:
         for number in range(options.first, options.first + options.cases):
             os.environ["PLAIT_VECTOR_BYTES"] = str(16 << number % 3)
+            print(f"case {number}", end="\r", file=sys.stderr, flush=True)  # for a crash, which ends the run
             try:
                 check(argument(number))
             except Exception:
