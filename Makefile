@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
-BENCHMARKS := products attention pipelining compute_with kernels streams scaling compatibility models
+BENCHMARKS := products attention pipelining compute_with kernels streams scaling growth compatibility models
 
 # The two targets for a GPU install nothing. They run the source tree, in .venv if `make test` has filled that.
 GPU_PYTHON ?= $(if $(wildcard .venv/has-dev),$(BIN)/python,$(PYTHON))
@@ -16,8 +16,8 @@ demo: .venv/has-plait
 	$(BIN)/plait demo
 
 test: lint
-	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 --target cuda-emu
+	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal --target cuda-emu
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -28,6 +28,7 @@ lint: .venv/has-dev
 # For only a part of the race: make bench RACE="softmax map --only plait,numpy"
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py $(RACE)
+	$(if $(RACE),,$(BIN)/python benchmarks/race.py --suite awkward --no-first-calls)
 	$(if $(RACE),,for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done)
 
 # For only a part: make test-gpu TESTS="-m gpu"

@@ -105,8 +105,10 @@ WORKLOADS = [
     Workload("max_pool", "map", max_pool, ((8, 64, 110, 110),), lambda F, x: F.max_pool2d(x, 2)),
     Workload("complex_product", "map", complex_product, ((1_500_001, 2),) * 2),
     Workload("downsample_f64", "map", downsample, ((2001, 3003),), dtype="float64"),
-    Workload("matmul_f64", "dot", matmul, ((701, 903), (903, 555)), dtype="float64"),
-    Workload("gram", "dot", gram, ((5003, 301), (5003, 257))),
+    Workload(
+        "matmul_f64", "dot", matmul, ((701, 903), (903, 555)), dtype="float64", multiply_adds=701 * 903 * 555
+    ),
+    Workload("gram", "dot", gram, ((5003, 301), (5003, 257)), multiply_adds=5003 * 301 * 257),
     Workload("matmul_small_batched", "dot", matmul, ((20_000, 7, 9), (20_000, 9, 5))),
     Workload("matvec", "dot", matmul, ((4001, 3001), (3001,))),
 ]

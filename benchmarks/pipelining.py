@@ -3,8 +3,8 @@
 
     python benchmarks/pipelining.py [NAME ...]
 
-Both use streaming stores where the heuristics choose them. The last rows are a plain GEMM kernel with
-`stages=1` and `stages=3`.
+Both stream their stores where the heuristics choose to, and the one without a pipeline gets the plain
+prefetches of any kernel. The last rows are a plain GEMM kernel with `stages=1` and `stages=3`.
 
 The programs take turns in shuffled rounds in one process. A time is the median of the rounds' medians,
 and a gain the median of the ratios within each round. Results are checked against float64 NumPy.
@@ -42,7 +42,7 @@ def program_of(formula, inputs, pipelined):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, PLAIT_CACHE_DIR=folder),
-        mock.patch("plait.compiler.kernels.auto_schedule", heuristics),
+        mock.patch("plait.compiler.backend.auto_schedule", heuristics),
     ):
         clear_memory()
         compiles = counts["compiles"]

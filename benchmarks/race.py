@@ -12,7 +12,8 @@ with float64 NumPy. Where PyTorch has a native operator, `torch` and `inductor` 
 glibc is told to keep freed memory, so that the race measures kernels and not page faults;
 --default-malloc shows what a user who tunes nothing gets. The `copy` column is a guide to the memory
 floor: a threaded copy that moves as many bytes as the inputs and outputs hold. A kernel that only
-reads, or that streams its stores, can beat it.
+reads, or that streams its stores, can beat it. The `peak` column is the arithmetic floor of a product: a
+kernel that does as many multiply-adds and nothing else.
 
 A second table has first calls, imports aside. `plait` starts from an empty disk cache, in a process that
 has run the earlier workloads, like its peers. `plait_cached` is the very first call of a new process that
@@ -42,7 +43,8 @@ import numpy as np
 
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 PEERS = ("numpy", "torch", "inductor", "inductor_raw", "jax")
-NEEDS = {"plait": "plait", **dict.fromkeys(PEERS, "torch"), "numpy": "numpy", "jax": "jax", "copy": "torch"}
+FLOORS = {"copy": "torch", "peak": "plait"}
+NEEDS = {"plait": "plait", **dict.fromkeys(PEERS, "torch"), "numpy": "numpy", "jax": "jax", **FLOORS}
 SHARED_NAMES = "exp log sqrt tanh sin cos arcsin clip where abs swapaxes concatenate float16 float32"
 TOLERANCE = {"float16": 2e-3, "float32": 3e-5, "float64": 1e-10}
 
@@ -67,12 +69,16 @@ def prepare(contender, workload, inputs):
     """Return a call without arguments that computes the workload and waits for the result."""
     if contender == "numpy":
         return functools.partial(workload.formula, np, *inputs)
-    if contender == "plait":
+    if contender in ("plait", "peak"):
+        from peak import peak_kernel
+
         import plait
         from plait.runtime import cores
 
         if "PLAIT_NUM_THREADS" not in os.environ:  # or it would leave its idle peers their share of the cores
             plait.set_num_threads(cores.available())
+        if contender == "peak":  # in float32, of which a vector holds twice as many as of float64
+            return peak_kernel(workload.multiply_adds * (4 if workload.dtype == "float64" else 2))[0]
         formula = workload.formula
         return functools.partial(plait.fuse(lambda *a: formula(np, *a), strict=True), *inputs)
     if contender == "jax":
@@ -146,7 +152,7 @@ def enter(contender, workload, seed, expected):
         for array, values in zip(inputs, workload.inputs(seed), strict=True):
             array[...] = values
         result = call()
-    return call, seconds, 0.0 if contender == "copy" else error_of(result, expected, workload.dtype)
+    return call, seconds, 0.0 if contender in FLOORS else error_of(result, expected, workload.dtype)
 
 
 def load(suite):
@@ -191,7 +197,9 @@ def race(workload, pipes, rounds):
     peers = {p for p in PEERS if workload.native or p != "inductor_raw"}
     row = {"group": workload.group, "first_call": {}, "error": {}, "failed": {}}
     for contender, pipe in pipes.items():
-        if contender in PEERS and contender not in peers:
+        if (contender in PEERS and contender not in peers) or (
+            contender == "peak" and not workload.multiply_adds
+        ):
             continue
         pipe.send((workload.name, seed, expected))
         reply = pipe.recv()

@@ -24,6 +24,7 @@ class Workload:
     shapes: tuple[tuple[int, ...], ...]
     native: Callable[..., Any] | None = None
     dtype: str = "float32"
+    multiply_adds: int = 0  # of its products
 
     def inputs(self, seed: int) -> list[np.ndarray]:
         rng = np.random.default_rng(seed)
@@ -177,11 +178,16 @@ WORKLOADS = [
     Workload("stencil_f64", "map", stencil, ((2000, 2000),), dtype="float64"),
     Workload("nearest", "map", nearest, ((20000, 8), (256, 8))),
     Workload("transpose_add", "map", transpose_add, ((2048, 2048),) * 2),
-    Workload("matmul", "dot", matmul, ((1024, 1024),) * 2),
-    Workload("matmul_ragged", "dot", matmul, ((1000, 777), (777, 1111))),
-    Workload("matmul_skinny", "dot", matmul, ((8, 2048), (2048, 4096))),
+    Workload("matmul", "dot", matmul, ((1024, 1024),) * 2, multiply_adds=1024**3),
+    Workload("matmul_ragged", "dot", matmul, ((1000, 777), (777, 1111)), multiply_adds=1000 * 777 * 1111),
+    Workload("matmul_skinny", "dot", matmul, ((8, 2048), (2048, 4096)), multiply_adds=8 * 2048 * 4096),
     Workload(
-        "linear", "dot", linear, ((128, 768), (3072, 768), (3072,)), lambda F, x, w, b: F.linear(x, w, b)
+        "linear",
+        "dot",
+        linear,
+        ((128, 768), (3072, 768), (3072,)),
+        lambda F, x, w, b: F.linear(x, w, b),
+        multiply_adds=128 * 768 * 3072,
     ),
     Workload(
         "linear_gelu",
@@ -189,6 +195,7 @@ WORKLOADS = [
         linear_gelu,
         ((512, 768), (768, 3072), (3072,)),
         lambda F, x, w, b: F.gelu(b.addmm(x, w), approximate="tanh"),
+        multiply_adds=512 * 768 * 3072,
     ),
     Workload(
         "attention",
@@ -196,6 +203,7 @@ WORKLOADS = [
         attention,
         ((1, 12, 1024, 64),) * 3,
         lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v),
+        multiply_adds=2 * 12 * 1024 * 1024 * 64,
     ),
     Workload("tiny", "call", softmax, ((4, 16),), _softmax),
 ]
