@@ -49,9 +49,10 @@ class MalformedError(AssertionError):
     """An IR breaks one of its invariants."""
 
 
-def require(condition: bool, problem: str) -> None:
+def require(condition: bool, problem: str, *details: object) -> None:
+    """`details` fill the `{}` in `problem`, and only on failure: sizes and dtypes are slow to print."""
     if not condition:
-        raise MalformedError(problem)
+        raise MalformedError(problem.format(*details) if details else problem)
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -117,7 +118,7 @@ def _block(block: Block, scope: _Scope) -> None:
 
 
 def _sizes(scope: _Scope, *sizes: Size) -> None:
-    require(symbols(*sizes) <= scope, f"a symbol in {sizes} is not bound")
+    require(symbols(*sizes) <= scope, "a symbol in {} is not bound", sizes)
 
 
 def _window(window: Window, scope: _Scope) -> None:
@@ -137,7 +138,8 @@ def _access(buffer: Buffer, at: Expr, mask: Expr | None, scope: _Scope) -> None:
 
 def _write(buffer: Buffer, at: Expr, value: Expr, mask: Expr | None, scope: _Scope) -> None:
     _access(buffer, at, mask, scope)
-    require(value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name} of {buffer.dtype}")
+    dtype = buffer.dtype
+    require(value.dtype == dtype, "{} is stored into {} of {}", value.dtype, buffer.name, dtype)
     require(value.lanes in (1, at.lanes), f"a store into {buffer.name} has the wrong number of lanes")
 
 
@@ -153,14 +155,14 @@ def _expr(expr: Expr, scope: _Scope) -> None:
         case Load(buffer=buffer, args=(at, *mask)):
             _access(buffer, at, mask[0] if mask else None, scope)
         case Prim(name="select" | "choose"):
-            require(dtypes == [BOOL, expr.dtype, expr.dtype], f"select of {dtypes}")
+            require(dtypes == [BOOL, expr.dtype, expr.dtype], "select of {}", dtypes)
         case Prim(name="bitcast"):
-            require(dtypes[0].itemsize == expr.dtype.itemsize, f"bitcast of {dtypes[0]} to {expr.dtype}")
+            require(dtypes[0].itemsize == expr.dtype.itemsize, "bitcast of {} to {}", *dtypes, expr.dtype)
         case Prim(name=name) if name != "cast":
             require(name in PRIMITIVES, f"{name} is no primitive")
-            require(len(set(dtypes)) == 1 and dtypes[0] not in HALVES, f"{name} of {dtypes}")
+            require(len(set(dtypes)) == 1 and dtypes[0] not in HALVES, "{} of {}", name, dtypes)
         case Call(function=function):
-            require(tuple(dtypes) == function.param_dtypes, f"{function.name} of {dtypes}")
+            require(tuple(dtypes) == function.param_dtypes, "{} of {}", function.name, dtypes)
         case Shuffle(picks=picks, args=args):
             require(len({(arg.dtype, arg.lanes) for arg in args}) == 1, "shuffled operands differ")
             require(all(0 <= pick < len(args) * args[0].lanes for pick in picks), "a shuffle picks no lane")

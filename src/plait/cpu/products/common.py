@@ -63,9 +63,8 @@ class Product:
 
     def tallest(self, vectors: int) -> int:
         """The most rows of so many vectors whose sums fit in the registers."""
-        spare = (
-            2 if self.target.is_x86 else 8
-        )  # for NEON, LLVM loads the numbers of all rows before using one
+        # For NEON, LLVM loads the numbers of all rows before it uses one.
+        spare = 2 if self.target.is_x86 else 8
         return max(min((self.target.registers - spare) // vectors - 1, 8), 1)
 
     def over_depth(self, size: int, body: Callable[[Size, Size], Block]) -> Block:
