@@ -75,7 +75,7 @@ def prepare(contender, workload, inputs):
         import plait
         from plait.runtime import cores
 
-        if "PLAIT_NUM_THREADS" not in os.environ:  # or it would leave its idle peers their share of the cores
+        if "PLAIT_NUM_THREADS" not in os.environ:  # or `plait` and `peak` would share the cores
             plait.set_num_threads(cores.available())
         if contender == "peak":  # in float32, of which a vector holds twice as many as of float64
             return peak_kernel(workload.multiply_adds * (4 if workload.dtype == "float64" else 2))[0]

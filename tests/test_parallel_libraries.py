@@ -71,6 +71,56 @@ def test_worker_processes_compute_and_share_the_cores(way, tmp_path):
         assert started <= share == max(allowed // 2, 1)
 
 
+HELPERS = """
+import importlib, json, multiprocessing, threading, time
+
+def spin():
+    while True:
+        pass
+
+def helper(pipe):
+    while order := pipe.recv():
+        if order == "load":
+            importlib.import_module("plait")
+        elif order == "spin":  # while the main thread sleeps
+            threading.Thread(target=spin, daemon=True).start()
+        pipe.send(None)
+
+def worker(pipe):
+    from plait.runtime import cores, threads
+
+    cores.available = lambda: 12
+    while wanted := pipe.recv():
+        deadline = time.monotonic() + 10  # a helper that has answered takes a moment to fall asleep
+        while (found := threads.num_threads()) != wanted and time.monotonic() < deadline:
+            time.sleep(0.01)
+        pipe.send(found)
+
+def start(target):
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    context.Process(target=target, args=(far,), daemon=True).start()
+    return lambda message: near.send(message) or near.recv()
+
+if __name__ == "__main__":
+    ask, helpers, found = start(worker), [start(helper) for _ in range(3)], []
+    for tell in helpers:
+        tell("rest")
+    for tell, order, wanted in zip(helpers, ["rest", "load", "spin"], [12, 6, 4]):
+        tell(order)
+        time.sleep(0.2)
+        found.append(ask(wanted))
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker has one thread")
+def test_a_worker_shares_the_cores_only_with_processes_that_run_or_have_loaded_plait(tmp_path):
+    (script := tmp_path / "script.py").write_text(HELPERS)
+    launch = f"import os, sys; os.execv(sys.executable, [sys.executable, {str(script)!r}])"
+    assert json.loads(python(launch)) == [12, 6, 4]
+
+
 def test_dasks_threads_trace_at_once_and_compile_once():
     da = pytest.importorskip("dask.array")
 

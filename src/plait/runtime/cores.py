@@ -6,9 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
+_FLAGS, _STARTED, _MAPPED_BYTES = 6, 19, 20  # among the fields of `_status`
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags
 
 
 def available() -> int:
@@ -26,7 +28,7 @@ def is_worker() -> bool:
 
 
 def fellow_workers() -> int | None:
-    """The live children of this process's parent, itself included. None if the system does not tell."""
+    """How many children of this process's parent want cores, itself included. None if that is not known."""
     tasks = Path(f"/proc/{os.getppid()}/task").glob("*/children")
     try:
         children = {child for listing in tasks for child in _read(listing).split()}
@@ -34,14 +36,38 @@ def fellow_workers() -> int | None:
         return None
     if str(os.getpid()) not in children:
         return None
-    commands = [_read(Path("/proc", child, "cmdline")) for child in children]  # empty for one that has ended
-    return sum(bool(command) and "resource_tracker" not in command for command in commands) or None
+    return 1 + sum(_wants_cores(Path("/proc", child)) for child in children - {str(os.getpid())})
+
+
+def _wants_cores(process: Path) -> bool:
+    """Whether it runs now, or has loaded Plait: an idle worker of a pool may get a task at any moment."""
+    command, status = _read(process / "cmdline"), _status(process)  # empty for one that has ended
+    if not command or len(status) <= _MAPPED_BYTES or "resource_tracker" in command:
+        return False
+    if _may_run_kernels(process, status[_STARTED], status[_MAPPED_BYTES]):
+        return True
+    try:
+        return any(_status(thread)[:1] == ["R"] for thread in (process / "task").iterdir())
+    except OSError:  # it has just ended
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _may_run_kernels(process: Path, *version: str) -> bool:
+    """The map of a process's memory is long, so it is read again only when its `version` has changed."""
+    mapped = _read(process / "maps")
+    return not mapped or "libllvmlite" in mapped
+
+
+def _status(process: Path) -> list[str]:
+    """The fields of its `stat` after its name."""
+    return _read(process / "stat").rpartition(")")[2].split()
 
 
 def is_forked() -> bool:
     """Whether this process is a copy of another, even if Plait was not there to see the fork (Linux only)."""
-    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
-    return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    fields = _status(Path("/proc/self"))
+    return len(fields) > _FLAGS and bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
 
 
 def quotas(process: Path) -> Iterator[int]:
