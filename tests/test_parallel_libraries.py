@@ -63,7 +63,8 @@ def test_worker_processes_compute_and_share_the_cores(way, tmp_path):
     if way == "joblib":
         pytest.importorskip("joblib")
         source = source.replace("cores.available = lambda: 6", "")  # Its workers do not import the script.
-    (script := tmp_path / "script.py").write_text(source)
+    # Forked workers inherit this name, and must not pass for multiprocessing's helper.
+    (script := tmp_path / "my_resource_tracker.py").write_text(source)
     launch = f"import os, sys; os.execv(sys.executable, [sys.executable, {str(script)!r}, {way!r}])"
     ((allowed, _), started), workers = json.loads(python(launch))
     assert allowed == (cores.available() if way == "joblib" else 6) and started > (allowed > 1)

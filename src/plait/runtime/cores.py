@@ -6,11 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-_FLAGS, _STARTED, _MAPPED_BYTES = 6, 19, 20  # among the fields of `_status`
+_FLAGS, _CPU_TIMES, _STARTED, _MAPPED_BYTES = 6, slice(11, 13), 19, 20  # among the fields of `_status`
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags
+_TRACKER = "resource_tracker import main"  # in the command of multiprocessing's helper, and of loky's
+_REMEMBERED = 1024  # processes
+
+_asleep: dict[Path, tuple[str, ...]] = {}
 
 
 def available() -> int:
@@ -42,17 +47,27 @@ def fellow_workers() -> int | None:
 def _wants_cores(process: Path) -> bool:
     """Whether it runs now, or has loaded Plait: an idle worker of a pool may get a task at any moment."""
     command, status = _read(process / "cmdline"), _status(process)  # empty for one that has ended
-    if not command or len(status) <= _MAPPED_BYTES or "resource_tracker" in command:
+    if not command or len(status) <= _MAPPED_BYTES or _TRACKER in command:
         return False
     if _may_run_kernels(process, status[_STARTED], status[_MAPPED_BYTES]):
         return True
-    try:
-        return any(_status(thread)[:1] == ["R"] for thread in (process / "task").iterdir())
-    except OSError:  # it has just ended
+    return _is_running(process, status[_STARTED], *status[_CPU_TIMES])
+
+
+def _is_running(process: Path, *version: str) -> bool:
+    """Its threads may be many. Once all were asleep, they are not read until it has used more CPU time."""
+    if _asleep.get(process) == version:
         return False
+    with suppress(OSError):  # it has just ended
+        if any(_status(thread)[:1] == ["R"] for thread in (process / "task").iterdir()):
+            return True
+    if len(_asleep) >= _REMEMBERED:
+        _asleep.clear()
+    _asleep[process] = version
+    return False
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_REMEMBERED)
 def _may_run_kernels(process: Path, *version: str) -> bool:
     """The map of a process's memory is long, so it is read again only when its `version` has changed."""
     mapped = _read(process / "maps")
