@@ -197,9 +197,9 @@ def race(workload, pipes, rounds):
     peers = {p for p in PEERS if workload.native or p != "inductor_raw"}
     row = {"group": workload.group, "first_call": {}, "error": {}, "failed": {}}
     for contender, pipe in pipes.items():
-        if (contender in PEERS and contender not in peers) or (
-            contender == "peak" and not workload.multiply_adds
-        ):
+        if contender in PEERS and contender not in peers:
+            continue
+        if contender == "peak" and not workload.multiply_adds:
             continue
         pipe.send((workload.name, seed, expected))
         reply = pipe.recv()

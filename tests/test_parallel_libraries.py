@@ -13,6 +13,14 @@ from plait.runtime import cores
 
 X = np.random.default_rng(0).standard_normal((48, 40))
 
+
+def run_script(path, source, *args):
+    """From a file, which spawned workers can import."""
+    path.write_text(source)
+    launch = f"import os, sys; os.execv(sys.executable, [sys.executable, *{[str(path), *args]!r}])"
+    return json.loads(python(launch))
+
+
 SCRIPT = """
 import json, multiprocessing, os, sys, time
 import numpy as np
@@ -64,9 +72,7 @@ def test_worker_processes_compute_and_share_the_cores(way, tmp_path):
         pytest.importorskip("joblib")
         source = source.replace("cores.available = lambda: 6", "")  # Its workers do not import the script.
     # Forked workers inherit this name, and must not pass for multiprocessing's helper.
-    (script := tmp_path / "my_resource_tracker.py").write_text(source)
-    launch = f"import os, sys; os.execv(sys.executable, [sys.executable, {str(script)!r}, {way!r}])"
-    ((allowed, _), started), workers = json.loads(python(launch))
+    ((allowed, _), started), workers = run_script(tmp_path / "my_resource_tracker.py", source, way)
     assert allowed == (cores.available() if way == "joblib" else 6) and started > (allowed > 1)
     for (share, _), started in workers:
         assert started <= share == max(allowed // 2, 1)
@@ -117,9 +123,7 @@ if __name__ == "__main__":
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker has one thread")
 def test_a_worker_shares_the_cores_only_with_processes_that_run_or_have_loaded_plait(tmp_path):
-    (script := tmp_path / "script.py").write_text(HELPERS)
-    launch = f"import os, sys; os.execv(sys.executable, [sys.executable, {str(script)!r}])"
-    assert json.loads(python(launch)) == [12, 6, 4]
+    assert run_script(tmp_path / "script.py", HELPERS) == [12, 6, 4]
 
 
 def test_dasks_threads_trace_at_once_and_compile_once():

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from plait.auto.anchors import KERNEL_COST, SMALL, guess
 from plait.auto.groups import ENOUGH_TASKS, SHORT, Group, Run, vector_run, volume
+from plait.cpu.target import PAGE
 from plait.graph.ir import Input, Node
 from plait.schedule.schedule import Scheduler, Stage
 
 SIDE = 16  # of a square
-_PAGE = 4096
 
 _MOST_BYTES = 4 << 20  # of the rows that are turned together
 
@@ -48,7 +48,7 @@ def turned_loop(group: Group, node: Node) -> Run | None:
 def turned_rows_collide(group: Group) -> bool:
     """Whether one array's rows lie whole pages apart, so that a walk down them finds few cache sets."""
     return any(
-        guess(step) * access.node.dtype.itemsize % _PAGE == 0
+        guess(step) * access.node.dtype.itemsize % PAGE == 0
         for node, member in group.members.items()
         for run in group.private[node]
         for access in member.accesses

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from plait.base.errors import DeviceError
 
 LINE = 64  # bytes in a line of the caches
+PAGE = 4096  # bytes: the hardware prefetches within one, and the first-level cache's sets repeat after one
 
 
 @dataclass(frozen=True)

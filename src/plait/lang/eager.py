@@ -65,9 +65,8 @@ class Memory:
     def read_later(self, buffer: Buffer, at: Any, line: Line | None) -> tuple[Any, Callable[[], None] | None]:
         """The elements, and what tells the tracker that an operation reads them."""
         tracked = self._tracked.get(buffer)
-        return self.arrays[buffer].flat[at], tracked and partial(
-            self.tracker.touch, tracked, "read", at, line
-        )
+        read = tracked and partial(self.tracker.touch, tracked, "read", at, line)
+        return self.arrays[buffer].flat[at], read
 
     def write(self, buffer: Buffer, at: Any, values: Any, add: bool, line: Line | None) -> None:
         self.tracker.touch(self._tracked[buffer], "added to" if add else "written", at, line)

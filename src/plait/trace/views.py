@@ -122,10 +122,7 @@ def _reshaped(array: Traced, shape: Shape, order: str = "C", copy: bool | None =
 def reshape(
     tracer: Tracer, a: Any, shape: Any = None, order: Any = "C", *, copy: Any = None, newshape: Any = None
 ) -> Traced:
-    array, shape = (
-        tracer.lift(a),
-        newshape if shape is None else shape,
-    )  # its old name, until NumPy 2.4
+    array, shape = tracer.lift(a), newshape if shape is None else shape  # its old name, until NumPy 2.4
     if (order := order_letter(order, "C")) == "K":
         raise ValueError("order 'K' is not permitted for reshaping")
     shape = array.extents if shape is None else _inferred(tracer, product(array.extents), as_shape(shape))

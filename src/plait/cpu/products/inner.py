@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from plait.base.sizes import Size, cdiv
 from plait.cpu.products.common import Product, Sums, blocks, evenly, rounded, row_starts
-from plait.cpu.target import LINE, Target
+from plait.cpu.target import LINE, PAGE, Target
 from plait.loops.expr import Expr, holds, index, load, shuffle
 from plait.loops.ir import Array, Block, Dot, Prefetch
 from plait.loops.nests import nest, repeat, when
 from plait.loops.substitute import fold
 
 _DEEP = 2048
-_PAGE = 4096  # bytes of a row from which the hardware follows it by itself
 _CHAINS = 8  # independent sums that keep the arithmetic units busy
 
 
@@ -64,7 +63,7 @@ class InnerProduct(Product):
         ahead = start + self.down * (large.strides[0] + at)
         lines = range(0, self.down * self.wide, LINE // large.buffer.dtype.itemsize)
         hints = tuple(Prefetch(large.buffer, index(ahead + line)) for line in lines)
-        return when([_PAGE - 1 - self.large.strides[0] * large.buffer.dtype.itemsize], lambda: hints)
+        return when([PAGE - 1 - self.large.strides[0] * large.buffer.dtype.itemsize], lambda: hints)
 
     def microkernel(
         self, rows: tuple[tuple[Array, list[Size]], ...], p: Size, q: Size, k: Size, depth: Size
